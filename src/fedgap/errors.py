@@ -23,6 +23,15 @@ class InputError(FedgapError):
 class RunError(FedgapError):
     """The input was accepted, but the work failed."""
 
+    def __init__(self, message: str, diverged: bool = False) -> None:
+        super().__init__(message)
+        self.diverged = diverged
+        """Whether training's own numbers overflowed, so that resuming would only repeat it."""
+
+
+def has_diverged(error: BaseException) -> bool:
+    return isinstance(error, RunError) and error.diverged
+
 
 class RunsFailed(RunError):
     """Some runs failed, and the others finished. `failures` gives each cause, by run."""

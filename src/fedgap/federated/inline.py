@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 
 from fedgap.data.samples import SiteRows
+from fedgap.errors import has_diverged
 from fedgap.federated.messages import Message, Reply, Request, SiteFailed
 from fedgap.federated.site import Site
 from fedgap.files import folder_name
@@ -28,7 +29,7 @@ class InlineFederation:
             except Stopped:
                 raise
             except Exception as error:
-                raise SiteFailed(name, describe_error(error)) from error
+                raise SiteFailed(name, describe_error(error), has_diverged(error)) from error
             yield name, reply
 
     def _new_site(self, name: str, begin: Request) -> Site:

@@ -31,6 +31,8 @@ class Request(Settings):
 
 class Reply(Settings):
     error: str | None = None
+    diverged: bool = False
+    """With `error`: as in `RunError`."""
     rows: int = 0
     """Training rows; with `validate`, validation rows."""
     validation_rows: int = 0
@@ -87,5 +89,5 @@ class Federation(Protocol):
 
 
 class SiteFailed(RunError):
-    def __init__(self, site: str, cause: str) -> None:
-        super().__init__(f"site {site!r} failed: {cause}")
+    def __init__(self, site: str, cause: str, diverged: bool = False) -> None:
+        super().__init__(f"site {site!r} failed: {cause}", diverged)

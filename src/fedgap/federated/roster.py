@@ -51,7 +51,7 @@ class Roster:
         for site, reply in self._federation.exchange(message, tuple(sites)):
             silent.remove(site)
             if reply.header.error:
-                raise SiteFailed(site, reply.header.error)
+                raise SiteFailed(site, reply.header.error, reply.header.diverged)
             for text in reply.header.warnings:
                 self._warn(f"site {site!r}: {text}")
             if weights is not None:

@@ -44,18 +44,18 @@ def train_rounds(run: RunSpec, initial: Weights, federation: Federation, listen:
 def check_update(site: str, update: Weights, model: Weights) -> None:
     """Refuse an update whole, before any of it is averaged in."""
     if fault := _fault(update, model):
-        raise SiteFailed(site, fault)
+        raise SiteFailed(site, str(fault), fault.diverged)
 
 
-def _fault(update: Weights, model: Weights) -> str | None:
+def _fault(update: Weights, model: Weights) -> RunError | None:
     if update.keys() != model.keys():
-        return f"its update differs from the model in {sorted(update.keys() ^ model.keys())[0]!r}."
+        return RunError(f"its update differs from the model in {sorted(update.keys() ^ model.keys())[0]!r}.")
     for name, tensor in update.items():
         if (tensor.shape, tensor.dtype) != (model[name].shape, model[name].dtype):
-            return f"its {name!r} is {tensor.dtype} {list(tensor.shape)}, unlike the model's."
+            return RunError(f"its {name!r} is {tensor.dtype} {list(tensor.shape)}, unlike the model's.")
         # The sum is far quicker, and is finite only if every value is. It may overflow, though.
         if tensor.is_floating_point() and not (tensor.sum().isfinite() or tensor.isfinite().all()):
-            return f"its {name!r} is not finite. Lower `training.lr`, or set `training.clip_norm`."
+            return RunError(f"its {name!r} is not finite. Lower `training.lr`, or set `training.clip_norm`.", True)
     return None
 
 
@@ -142,7 +142,7 @@ class _Rounds:
         if not reports:
             raise RunError(f"no site trained in round {number}.")
         if fault := _fault(weights, self.weights):
-            raise RunError(f"the strategy {self.arm.strategy} failed in round {number}: {fault}")
+            raise RunError(f"the strategy {self.arm.strategy} failed in round {number}: {fault}", fault.diverged)
         # A new mapping, since the roster tells by identity which weights a site holds.
         self.weights = dict(weights)
         if untrained:

@@ -32,7 +32,7 @@ from fedgap.study.output import OutputFolder
 from fedgap.study.plan import PlannedRun, Schedule, schedule_study
 from fedgap.study.reuse import claimed, clear_stale, is_reusable
 from fedgap.training.events import Event
-from fedgap.training.handover import describe_error
+from fedgap.training.handover import describe_error, failure
 from fedgap.training.recipe import RunSpec
 from fedgap.training.stopping import Stopped, stop_requested
 
@@ -171,10 +171,11 @@ class _Conductor:
         except Exception as error:
             if not isinstance(error, FedgapError):
                 logging.getLogger(__name__).exception("%s failed.", spec.name)
-            self.failures[spec.name] = cause = describe_error(error)
-            if "not finite" in cause:
+            ending = failure(spec.name, error)
+            self.failures[spec.name] = ending.text
+            if ending.diverged:
                 shutil.rmtree(spec.checkpoints, ignore_errors=True)
-            self._listen(Event(run=spec.name, kind="failed", text=cause))
+            self._listen(ending)
         else:
             self._listen(Event(run=spec.name, kind="finished"))
             self.board.call(Forget(identity=spec.recipe.identity), spec.sites)

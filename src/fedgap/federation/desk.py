@@ -1,6 +1,5 @@
 """A site's answer to each call. Whatever leaves a site is made here."""
 
-import json
 import logging
 import os
 import secrets
@@ -11,7 +10,7 @@ import torch
 
 from fedgap import user_code
 from fedgap.config.federation import SiteFile
-from fedgap.errors import InputError
+from fedgap.errors import InputError, has_diverged
 from fedgap.federated.messages import Message, Reply, Request, from_bytes
 from fedgap.federated.site import Site
 from fedgap.federation.approval import Refusal, approve_code, approve_model
@@ -56,7 +55,8 @@ class Desk:
             else:
                 memory = " Its memory ran out." if isinstance(error, MemoryError | torch.OutOfMemoryError) else ""
                 text = f"it could not {doing}.{memory} The cause is in its log, under the reference {reference}."
-            return frame(json.dumps({"error": text, "refused": isinstance(error, InputError)}))
+            answer = Answer(error=text, refused=isinstance(error, InputError), diverged=has_diverged(error))
+            return frame(answer.model_dump_json(exclude_defaults=True))
 
     def _answer(self, call: Call, body: bytes) -> tuple[Answer, bytes]:
         match call:

@@ -157,7 +157,7 @@ def _parsed(site: str, content: bytes) -> tuple[Answer, bytes]:
     except ValidationError:
         raise SiteFailed(site, "its answer cannot be read. It may run another version of fedgap.") from None
     if answer.error:
-        raise (SiteRefused if answer.refused else SiteFailed)(site, answer.error)
+        raise SiteRefused(site, answer.error) if answer.refused else SiteFailed(site, answer.error, answer.diverged)
     return answer, body
 
 

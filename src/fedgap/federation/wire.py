@@ -111,6 +111,7 @@ class Answer(Settings):
     error: str | None = None
     refused: bool = False
     """Whether the error lies in the study or the site's data, so that trying again would not help."""
+    diverged: bool = False
     facts: SiteFacts | None = None
     scores: SiteScores | None = None
     tables: dict[str, dict[str, list[JsonValue]]] | None = None

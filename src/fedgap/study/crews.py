@@ -95,7 +95,8 @@ class _Crew:
         rank, cause, may_pass = self._culprit(statuses)
         text = f"rank {rank} of {len(statuses)} {cause}\nIts output is in {self._logs[rank]}."
         if not (may_pass and self._restarts):
-            return self._end(Event(run=self.run.spec.name, kind="failed", text=text))
+            diverged = any(event.diverged for event in self._last_words)
+            return self._end(Event(run=self.run.spec.name, kind="failed", text=text, diverged=diverged))
         self._restarts -= 1
         self.kill()
         self._listen(Event(run=self.run.spec.name, kind="warning", text=f"{text} Restarting from the last checkpoint."))

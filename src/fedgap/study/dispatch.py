@@ -11,7 +11,7 @@ from fedgap.study.crews import train_in_crews
 from fedgap.study.worker import train_run
 from fedgap.training.devices import device_for, gpu_count
 from fedgap.training.events import Event, Listener
-from fedgap.training.handover import Run, describe_error
+from fedgap.training.handover import Run, failure
 from fedgap.training.stopping import Stopped, stop_on_sigterm, stop_requested
 
 
@@ -52,6 +52,6 @@ def _train_here(run: Run, listen: Listener) -> None:
         raise
     except Exception as error:
         logging.getLogger("fedgap").debug("%s failed", run.spec.name, exc_info=True)
-        listen(Event(run=run.spec.name, kind="failed", text=describe_error(error)))
+        listen(failure(run.spec.name, error))
     else:
         listen(Event(run=run.spec.name, kind="finished"))

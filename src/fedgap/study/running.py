@@ -93,7 +93,7 @@ def following(runs: Sequence[PlannedRun], recorder: Recorder, failures: dict[str
         def listen(event: Event) -> None:
             if event.kind == "failed":
                 failures[event.run] = event.text
-                if "not finite" in event.text:
+                if event.diverged:
                     # Resuming would diverge again, and the checkpoints would stand in the way of a lower rate.
                     shutil.rmtree(specs[event.run].checkpoints, ignore_errors=True)
             show(event)

@@ -23,7 +23,7 @@ from fedgap.study.reuse import claimed, clear_stale, is_reusable
 from fedgap.study.running import describe_folder, following, train_missing
 from fedgap.study.worker import train_run
 from fedgap.training.events import Event, Listener
-from fedgap.training.handover import describe_error
+from fedgap.training.handover import describe_error, failure
 from fedgap.training.stopping import Stopped, stop_on_sigterm
 from fedgap.training.team import Team
 
@@ -114,7 +114,7 @@ def _train_together(
             except Stopped:
                 raise
             except Exception as error:
-                listen(Event(run=run.spec.name, kind="failed", text=describe_error(error)))
+                listen(failure(run.spec.name, error))
                 raise RunError(f"{run.spec.name}: rank {seat.rank} of {seat.size}: {describe_error(error)}") from error
             listen(Event(run=run.spec.name, kind="finished"))
             team.total(np.zeros(1))  # The others wait here, off the watchdog, while the first saves the model.

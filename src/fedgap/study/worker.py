@@ -16,7 +16,7 @@ from fedgap.federated.server import train_rounds
 from fedgap.processes import Mailbox, end_with_parent
 from fedgap.training.devices import threads
 from fedgap.training.events import Event, Listener
-from fedgap.training.handover import Handover, Run, describe_error
+from fedgap.training.handover import Handover, Run, failure
 from fedgap.training.stopping import Stopped, stop_on_sigterm
 from fedgap.training.team import Team
 
@@ -37,8 +37,8 @@ def main(folder: Path) -> int:
     def listen(event: Event) -> None:
         events.post(event.model_dump_json())
 
-    def last_words(ticks: int, cause: str, hung: bool = True) -> None:
-        values: dict[str, float] = {"rank": seat.rank, "ticks": ticks, "hung": hung}
+    def last_words(ticks: int, cause: str) -> None:
+        values: dict[str, float] = {"rank": seat.rank, "ticks": ticks, "hung": True}
         listen(Event(run=run.spec.name, kind="failed", text=cause, values=values))
 
     runtime = run.spec.recipe.runtime
@@ -51,7 +51,7 @@ def main(folder: Path) -> int:
         return stopped.exit_status
     except Exception as error:
         traceback.print_exc()
-        last_words(watchdog.ticks, describe_error(error), hung=False)
+        listen(failure(run.spec.name, error, rank=seat.rank, ticks=watchdog.ticks, hung=False))
         return 1
     return 0
 

@@ -14,6 +14,8 @@ class Event(Settings):
     text: str = ""
     values: dict[str, float] = Field(default_factory=dict)
     """`progress`, and a `note` of resuming: the share `done`. `point`: one point of the curves, numbered by `step`."""
+    diverged: bool = False
+    """With `failed`: as in `RunError`."""
 
 
 Listener = Callable[[Event], None]

@@ -8,8 +8,9 @@ from pathlib import Path
 from safetensors.torch import load_file, save_file
 
 from fedgap.data.samples import SiteRows
-from fedgap.errors import FedgapError
+from fedgap.errors import FedgapError, has_diverged
 from fedgap.models.weights import Weights
+from fedgap.training.events import Event
 from fedgap.training.recipe import RunSpec
 
 
@@ -49,6 +50,10 @@ class Handover:
         spec = self.spec()
         files = {site: self.rows_file(number) for number, site in enumerate(spec.sites)}
         return Run(spec, lambda: {site: SiteRows.load(file) for site, file in files.items()}, self.initial)
+
+
+def failure(run: str, error: BaseException, **values: float) -> Event:
+    return Event(run=run, kind="failed", text=describe_error(error), values=values, diverged=has_diverged(error))
 
 
 def describe_error(error: BaseException) -> str:

@@ -194,10 +194,9 @@ class Trainer:
 
 
 class Diverged(RunError):
-    """Resuming would only repeat it."""
-
     def __init__(self, cause: str) -> None:
         super().__init__(
             f"{cause}, which is not finite. Lower `training.lr`, set `training.clip_norm`, "
-            "or look for extreme values in the data."
+            "or look for extreme values in the data.",
+            diverged=True,
         )

@@ -65,7 +65,7 @@ class FederationController(Carrier):
         for site in sites:
             client = self._clients[site]
             if client in self._replies and (error := self._replies[client].header.error):
-                raise SiteFailed(site, error)
+                raise SiteFailed(site, error, self._replies[client].header.diverged)
             if client in self.unanswered and time.monotonic() - self.progress_at[client] > timeout:
                 raise SiteFailed(site, f"it made no progress for {timeout:g} s (`runtime.timeout_seconds`).")
 

@@ -12,6 +12,7 @@ from nvflare.apis.shareable import Shareable
 from nvflare.apis.signal import Signal
 
 from fedgap.data.samples import SiteRows
+from fedgap.errors import has_diverged
 from fedgap.federated.flare import garbage, topics
 from fedgap.federated.flare.calling import await_task, tell_server
 from fedgap.federated.messages import Message, Reply, Request, from_bytes
@@ -50,7 +51,7 @@ class SiteExecutor(Executor):  # type: ignore[misc]
             reply = self._site.answer(request)
         except (Exception, SystemExit) as error:
             logging.getLogger(__name__).exception("The site failed.")
-            reply = Message(Reply(error=describe_error(error)))
+            reply = Message(Reply(error=describe_error(error), diverged=has_diverged(error)))
         if len(content := reply.to_bytes()) > topics.MOST_BYTES_SENT_UNASKED and not reply.header.error:
             self._held, content = content, topics.HELD
             garbage.free_payloads()

@@ -19,7 +19,7 @@ from fedgap.federated.server import train_rounds
 from fedgap.files import folder_name
 from fedgap.processes import Mailbox, end_with_parent
 from fedgap.training.events import Event
-from fedgap.training.handover import Handover, describe_error
+from fedgap.training.handover import Handover, failure
 from fedgap.training.stopping import ask_to_stop
 
 
@@ -45,7 +45,7 @@ class SimulationController(FederationController):
             train_rounds(run, handover.initial(), self, self._report)
         except Exception as error:
             logging.getLogger(__name__).exception("The run failed.")
-            self._report(Event(run=run.name, kind="failed", text=describe_error(error), values={"idle": self.idle}))
+            self._report(failure(run.name, error, idle=self.idle))
         else:
             self._report(Event(run=run.name, kind="finished", values={"idle": True}))
 
