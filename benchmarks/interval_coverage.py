@@ -1,149 +1,173 @@
-"""How often the 95% intervals hold the true AUROC and the true difference, in simulated studies.
+"""How often a verdict is falsely favourable, and how often its interval holds the truth, in simulated studies.
 
-    python benchmarks/interval_coverage.py [--simulations 2000] [--scenario NAME]
+    python benchmarks/interval_coverage.py [--simulations 1000] [--scenario NAME] [--processes 2] [--csv FILE]
 
-Each simulation draws new patients at four unequal sites, and three new seeds for each of two arms. A slice's score is
-    skill(site, arm, seed) * label + patient effect + the arm's patient effect + the seed's patient effect + noise,
-all normal, so the true AUROC (over all patients and all seeds) has a closed form.
+Each simulated study is judged on every metric of its task, in every scope. The margin is set to the true shortfall
+each time, so a favourable verdict is false and should come 2.5% of the time at most. The truth is the difference on
+a few hundred thousand patients. `Given` is the share of favourable verdicts with a margin that is 0.05 wider, which
+shows whether a verdict is to be had at all. The exit status is 1 if a false rate is above 4%.
 """
 
 import argparse
+import sys
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
+from multiprocessing import Pool
 
 import numpy as np
-from scipy import special
+import pandas as pd
+from simulated_studies import SCENARIOS, simulate
+from threadpoolctl import threadpool_limits
 
-from fedgap.evaluation.bootstrap import Bootstrap, strata_of
-from fedgap.evaluation.cases import Cases
-from fedgap.evaluation.estimates import Scored
-from fedgap.evaluation.intervals import difference_interval, interval
+from fedgap.config.comparison import Comparison
+from fedgap.evaluation import judge, within_site
+from fedgap.evaluation.estimates import scored, support
+from fedgap.evaluation.grounds import ruling
+from fedgap.evaluation.intervals import Estimate, difference_interval
+from fedgap.evaluation.measurement import Measurement, site_scopes
+from fedgap.evaluation.metrics import METRICS
+from fedgap.evaluation.plan import plan_for
+from fedgap.evaluation.site_scores import SiteScores, figures_of
 
-SITE_SHARES = np.array([0.55, 0.27, 0.15, 0.03])
-SITE_PREVALENCE = np.array([0.3, 0.5, 0.4, 0.6])
-SITE_SHIFT = np.array([0.0, 0.3, -0.3, 0.5])
-SITE_SKILL = np.array([0.0, -0.3, 0.2, -0.5])
-POSITIVE_SLICES = 0.6
-"""The share of an ill patient's slices that are positive."""
-RESAMPLES = 300
-SLICE_SIMULATIONS = 300
-"""Resampling slices is slow, and this many simulations show its failure."""
-
-
-@dataclass(frozen=True)
-class Scenario:
-    patients: int = 200
-    slices: int = 10
-    """The mean; patients have from 1 to twice as many less one."""
-    seeds: int = 3
-    skill: tuple[float, float] = (2.0, 1.9)
-    # Standard deviations. The patient's own effect has 1.
-    seed_skill: float = 0.05
-    arm_by_patient: float = 0.3
-    seed_by_patient: float = 0.3
-    slice_noise: float = 0.4
-    paired: bool = True
+SCOPES = ("pooled", "site_mean", "worst_site", "within_site")
+RESAMPLES, MIN_CELL, MOST_FALSE = 250, 5, 0.04
+POPULATION = 400_000
+FAVOURABLE = ("superior", "non-inferior")
 
 
-SCENARIOS = {
-    "typical": Scenario(),
-    "equally good seeds": Scenario(seed_skill=0),
-    "seeds differ much": Scenario(seed_skill=0.25),
-    "arms differ only by seed noise": Scenario(seed_skill=0, arm_by_patient=0),
-    "seeds nearly identical": Scenario(seed_skill=0, seed_by_patient=0.03),
-    "unpaired seeds": Scenario(paired=False),
-    "80 patients": Scenario(patients=80),
-    "1,000 patients": Scenario(patients=1000, slices=4),
-    "one row a patient": Scenario(patients=300, slices=1),
-    "AUROC near 0.97": Scenario(skill=(3.2, 3.1)),
-}
+def bench_of(record, rows, level, seed):
+    record = replace(record, comparison=Comparison(level=level, resamples=RESAMPLES, seed=seed))
+    return judge.bench_for(record, plan_for(record), rows)
 
 
-def site_sizes(scenario):
-    return np.round(SITE_SHARES * scenario.patients).astype(int)
+def true_shortfalls(scenario):
+    """By metric and scope. An arm gets no credit for knowing the sites' prevalence, so the truth is without that."""
+    huge = replace(scenario, patients=POPULATION // scenario.slices, knows_prevalence=False)
+    record, rows, arms = simulate(huge, np.random.default_rng(0), luck=np.array([-1, 0, 1]) * 1.5**0.5)
+    bench = bench_of(record, rows, scenario.level, 0)
+    wholes, found = [scored(arm, bench.units) for arm in arms], {}
+    for metric in bench.plan.metrics:
+        sign = 1 if METRICS[metric].higher_is_better else -1
+        pooled = [sign * whole.value(metric, bench.plan.label) for whole in wholes]
+        sites = sign * np.array(
+            [[w.where(keep).value(metric, bench.plan.label) for keep in bench.sites.values()] for w in wholes]
+        )
+        by_scope = pooled, sites.mean(axis=1), sites.min(axis=1), sites @ scenario.shares
+        if scenario.knows_prevalence and METRICS[metric].kind == "ranking":
+            # A verdict on the pooled patients is false if the arm falls short of the margin both here and there.
+            rarer = np.array(scenario.shares) * np.minimum(scenario.prevalence, 1 - np.array(scenario.prevalence))
+            by_scope = min(pooled, sites @ rarer / rarer.sum(), key=lambda both: both[0] - both[1]), *by_scope[1:]
+        found |= {(metric, scope): baseline - arm for scope, (baseline, arm) in zip(SCOPES, by_scope, strict=True)}
+    return found
 
 
-def true_auroc(scenario, arm):
-    sizes, positive = site_sizes(scenario), SITE_PREVALENCE * POSITIVE_SLICES
-    pairs = np.outer(sizes * positive, sizes * (1 - positive))
-    lead = (scenario.skill[arm] + SITE_SKILL + SITE_SHIFT)[:, None] - SITE_SHIFT
-    variance = 1 + scenario.arm_by_patient**2 + scenario.seed_by_patient**2 + scenario.slice_noise**2
-    return (pairs * special.ndtr(lead / np.sqrt(2 * variance + scenario.seed_skill**2))).sum() / pairs.sum()
+def with_rows(arm, bench):
+    """As `measure` gives it, but with resamples of every metric, so that one study serves them all."""
+    plan, whole = bench.plan, scored(arm, bench.units)
+    parts = {None: whole} | {site: whole.where(keep) for site, keep in bench.sites.items()}
+    by_site = {
+        site: part.estimates(plan.metrics, plan.label, bench.bootstrap, RESAMPLES) for site, part in parts.items()
+    }
+    pooled = by_site.pop(None)
+    scopes = {"pooled": pooled, **site_scopes(by_site, plan)}
+    return Measurement(arm, whole, pooled, scopes, by_site, {}, {}, {}, pooled[plan.metric], {})
 
 
-def simulate(scenario, random):
-    """Each patient's site, and each arm's cases for each seed."""
-    site = np.repeat(np.arange(4), site_sizes(scenario))
-    patient = np.repeat(np.arange(len(site)), random.integers(1, 2 * scenario.slices, len(site)))
-    ill = random.random(len(site)) < SITE_PREVALENCE[site]
-    truth = ill[patient] & (random.random(len(patient)) < POSITIVE_SLICES)
-
-    def effect(deviation):
-        # One for a patient's positive slices and one for the negative: a bleed is subtle or plain as a whole.
-        return random.normal(0, deviation, (len(site), 2))[patient, truth.astype(int)]
-
-    shared = SITE_SHIFT[site][patient] + effect(1) + random.normal(0, scenario.slice_noise, len(patient))
-    start = random.normal(size=scenario.seeds)
-    arms = []
-    for skill in scenario.skill:
-        own, by_seed = shared + effect(scenario.arm_by_patient), []
-        # Paired arms start from the same weights, which gives them half of their luck.
-        luck = (
-            (start if scenario.paired else random.normal(size=len(start))) + random.normal(size=len(start))
-        ) / 2**0.5
-        for seed in range(scenario.seeds):
-            lead = skill + SITE_SKILL[site][patient] + scenario.seed_skill * luck[seed]
-            score = own + lead * truth + effect(scenario.seed_by_patient)
-            by_seed.append((Cases(truth[:, None].astype(float), score[:, None], patient, len(site)),))
-        arms.append(Scored(tuple(by_seed), tuple(range(scenario.seeds)) if scenario.paired else None))
-    return site, arms
+def told_by_sites(measured, bench):
+    """What each site of a deployed federation would tell. Resamples are drawn by site, so those at hand serve."""
+    sites, plan, first = {}, bench.plan, measured[0].scored.models[0]
+    for site, keep in bench.sites.items():
+        own, patients = first.where(keep), len(set(first.patient[keep]))
+        metrics = {
+            metric: figures_of(
+                {arm.arm.record.name: arm.by_site[site][metric] for arm in measured},
+                support(metric, own, plan.label)[0],
+                MIN_CELL,
+            )
+            for metric in plan.metrics
+        }
+        tellable = plan.label == 0 and support("auroc", own, 0)[0] >= MIN_CELL
+        sites[site] = SiteScores(
+            rows=keep.sum(),
+            cases=keep.sum(),
+            patients=patients,
+            positives=(own.truth[:, 0] > 0).sum() if tellable else None,
+            metrics=metrics,
+            **{key: {} for key in ("by_label", "by_level", "site_models", "cells")},
+        )
+    return sites
 
 
-def by_slices(arms, seed):
-    """The usual mistake: every slice is resampled as if it were a patient."""
-    count = len(arms[0].models[0].patient)
-    loose = [
-        replace(arm, by_seed=tuple((replace(c, patient=np.arange(count), patients=count),) for c in arm.models))
-        for arm in arms
-    ]
-    return [arm.estimate("auroc", 0, Bootstrap((np.arange(count),), seed), 96) for arm in loose]
+def one_study(name, shortfalls, number):
+    """By metric and scope: whether the verdict was false, whether one was given, and whether the interval held."""
+    scenario = SCENARIOS[name]
+    record, rows, arms = simulate(scenario, np.random.default_rng([number, 1]))
+    bench = bench_of(record, rows, scenario.level, number)
+    from_rows = [with_rows(arm, bench) for arm in arms]
+    sites, deployed = told_by_sites(from_rows, bench), replace(bench.plan, scope="within_site")
+    from_sites = list(
+        within_site.measure_within_sites(replace(bench.units.record, labels=()), deployed, sites).values()
+    )
+    found = {}
+    for (metric, scope), shortfall in shortfalls.items():
+        plan = replace(bench.plan, metric=metric, scope=scope, margin=abs(shortfall))
+        if scope == "within_site":
+            measured, test_set = from_sites, within_site.test_set_of(record, plan, sites)
+        else:
+            measured, test_set = from_rows, judge.test_set_of(replace(bench, plan=plan))
+        baseline, arm = (replace(each, headline=each.scopes[scope][metric]) for each in measured)
+        # Where the arm is the better of the two, the baseline is judged against it.
+        if shortfall < 0 and not scenario.knows_prevalence:
+            baseline, arm, shortfall = arm, baseline, -shortfall
+        defined = isinstance(arm.headline, Estimate) and isinstance(baseline.headline, Estimate)
+        if shortfall < 0 or not (ends := defined and difference_interval(arm.headline, baseline.headline)):
+            found[metric, scope] = False, False, np.nan
+            continue
+        truth = -shortfall if METRICS[metric].higher_is_better else shortfall
+        wider = replace(plan, margin=plan.margin + 0.05)
+        found[metric, scope] = (
+            ruling(arm, baseline, plan, test_set).verdict in FAVOURABLE,
+            ruling(arm, baseline, wider, test_set).verdict in FAVOURABLE if number < 100 else np.nan,
+            ends[0] <= truth <= ends[1],
+        )
+    return found
 
 
-def coverage(scenario, simulations):
-    truths = [true_auroc(scenario, arm) for arm in (0, 1)]
-    gap, held = truths[1] - truths[0], defaultdict(list)
-    for simulation in range(simulations):
-        site, arms = simulate(scenario, np.random.default_rng([simulation, 1, 1]))
-        bootstrap = Bootstrap(strata_of(site), simulation)
-        baseline, arm = (side.estimate("auroc", 0, bootstrap, RESAMPLES) for side in arms)
-        checks = [
-            (interval(baseline), truths[0]),
-            (difference_interval(arm, baseline), gap),
-            (np.percentile((arm.draws - baseline.draws).mean(axis=0), [2.5, 97.5]), gap),
-        ]
-        if simulation < SLICE_SIMULATIONS:
-            baseline, arm = by_slices(arms, simulation)
-            checks += [(interval(baseline), truths[0]), (difference_interval(arm, baseline), gap)]
-        for column, ((low, high), truth) in enumerate(checks):
-            held[column].append(low <= truth <= high)
-    return [np.mean(column) for column in held.values()]
+def rates(name, simulations, each):
+    study, by_cell = partial(one_study, name, true_shortfalls(SCENARIOS[name])), defaultdict(list)
+    for found in each(study, range(simulations)):
+        for cell, outcome in found.items():
+            by_cell[cell].append(outcome)
+    rows = [(name, *cell, *pd.DataFrame(outcomes, dtype=float).mean()) for cell, outcomes in by_cell.items()]
+    return pd.DataFrame(rows, columns=["scenario", "metric", "scope", "false", "given", "covered"])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--simulations", type=int, default=2000)
+    parser.add_argument("--simulations", type=int, default=1000)
     parser.add_argument("--scenario", choices=SCENARIOS, action="append")
+    parser.add_argument("--processes", type=int, default=2)
+    parser.add_argument("--csv", help="Write every scenario, metric and scope here.")
     options = parser.parse_args()
-    error = 1.96 * np.sqrt(0.95 * 0.05 / options.simulations)
-    print(f"Coverage in {options.simulations:,} simulations each (±{error:.1%} by chance)")
-    print(f"{'':32}{'fedgap':>22}{'ignoring seeds':>16}{'resampling slices':>22}")
-    print(f"{'':32}{'AUROC':>10}{'difference':>12}{'difference':>16}{'AUROC':>10}{'difference':>12}")
-    for name in options.scenario or SCENARIOS:
-        shares = coverage(SCENARIOS[name], options.simulations)
-        print(
-            f"{name:32}" + "".join(f"{s:{w}.1%}" for s, w in zip(shares, (10, 12, 16, 10, 12), strict=True)), flush=True
-        )
+    error = 1.96 * np.sqrt(0.025 * 0.975 / options.simulations)
+    print(f"The highest false rate over metrics, in {options.simulations:,} studies each (±{error:.1%} by chance)")
+    print(f"{'':38}" + "".join(f"{scope:>13}" for scope in SCOPES) + f"{'Given':>8}{'Covered':>18}")
+    tables = []
+    with threadpool_limits(1), Pool(options.processes) as pool:
+        for name in options.scenario or SCENARIOS:
+            tables.append(table := rates(name, options.simulations, partial(pool.imap, chunksize=10)))
+            worst, pooled = table.groupby("scope")["false"].max(), table[table["scope"] == "pooled"]
+            line = "".join(f"{worst[scope]:13.1%}" for scope in SCOPES) + f"{pooled['given'].mean():8.0%}"
+            print(f"{name:38}{line}{pooled['covered'].min():9.1%} to {pooled['covered'].max():.1%}", flush=True)
+            if options.csv:
+                pd.concat(tables).to_csv(options.csv, index=False)
+    every = pd.concat(tables)
+    print(every.pivot_table("false", "metric", "scope", "max", sort=False).to_string(float_format="{:.1%}".format))
+    if len(high := every[every["false"] > MOST_FALSE]):
+        print(f"Above {MOST_FALSE:.0%}:\n{high.to_string(index=False)}")
+    return int(len(high) > 0)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

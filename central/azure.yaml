@@ -14,7 +14,7 @@ data:
   site: hospital
   size: 224
 model: resnet18
-training: {epochs: 10, batch_size: 128, lr: 0.0003, augment: [flip, affine]}
+training: {epochs: 10, batch_size: 128, lr: auto, augment: [flip, affine]}
 seeds: [0, 1, 2]
 arms:
   central: {kind: central}      # one process for each GPU

@@ -11,10 +11,11 @@ data:
   labels: [any]
   patient: patient_id
   site: {simulate: iid, count: 3}
-  # Too few patients to spare any for validation, so each run keeps its last weights.
+  # Too few patients to spare any for validation, so each run keeps its last weights. Each fold tries learning rates on
+  # some of its own training patients.
   split: {folds: 5, validation: 0}
   size: 128
 model: {name: resnet18, pretrained: timm/resnet18.a1_in1k}
-training: {epochs: 5, batch_size: 16, optimizer: adamw, lr: 0.0003, schedule: cosine, warmup: 0.1, augment: [flip]}
+training: {epochs: 5, batch_size: 16, optimizer: adamw, lr: auto, schedule: cosine, warmup: 0.1, augment: [flip]}
 seeds: [0, 1, 2]
 comparison: {baseline: central, metric: auroc, margin: 0.02}

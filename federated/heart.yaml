@@ -13,7 +13,7 @@ data:
   site: hospital
   split: split
 model: linear
-training: {epochs: 30, batch_size: 16, optimizer: sgd, lr: 0.05}
+training: {epochs: 30, batch_size: 16, optimizer: sgd, lr: auto}
 seeds: [0, 1, 2]
 comparison: {baseline: central, metric: auroc, margin: 0.02}
 # With `--target real`, the sites of provisioned/federation.yaml train on their own rows. See docs/federation.md.

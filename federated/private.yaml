@@ -11,13 +11,14 @@ data:
   site: hospital
   split: split
 model: linear
-training: {epochs: 30, batch_size: 16, optimizer: sgd, lr: 0.05}
+training: {epochs: 30, batch_size: 16, optimizer: sgd, lr: auto}
 seeds: [0, 1, 2, 3, 4]
 arms:
   central: {kind: central}
   fedavg: {kind: federated, engine: inline}
-  central-private: {kind: central, privacy: &privacy {epsilon: 3, delta: 1.0e-5, per: patient}}
-  fedavg-private: {kind: federated, engine: inline, privacy: *privacy}
+  # A search would spend privacy, so these two are given their rate.
+  central-private: &private {kind: central, training: {lr: 0.05}, privacy: {epsilon: 3, delta: 1.0e-5, per: patient}}
+  fedavg-private: {<<: *private, kind: federated, engine: inline}
 comparison:
   baseline: central
   metric: auroc

@@ -10,7 +10,7 @@ data:
   site: hospital
   split: split
 model: linear
-training: {epochs: 30, batch_size: 16, optimizer: sgd, lr: 0.05}    # SCAFFOLD needs plain SGD
+training: {epochs: 30, batch_size: 16, optimizer: sgd, lr: auto}    # SCAFFOLD needs plain SGD
 seeds: [0, 1, 2]
 arms:
   central: {kind: central}

@@ -9,7 +9,7 @@ data:
   site: hospital
   size: 224
 model: resnet18
-training: {epochs: 10, batch_size: 64, lr: 0.0003, augment: [flip]}
+training: {epochs: 10, batch_size: 64, lr: auto, augment: [flip]}
 seeds: [0]
 arms:
   central: {kind: central}

@@ -12,9 +12,9 @@ EXAMPLES = Path(__file__).parents[1] / "federated"
 
 @pytest.fixture
 def run_on_heart(real_data, tmp_path):
-    def run(name, **overrides):
+    def run(name, explain=False, **overrides):
         here = {"data.manifest": str(real_data / "heart/heart.csv"), "runtime.tracking": False}
-        return fedgap.run(EXAMPLES / name, tmp_path / name, overrides=here | overrides)
+        return fedgap.run(EXAMPLES / name, tmp_path / name, overrides=here | overrides, explain=explain)
 
     return run
 
@@ -24,6 +24,17 @@ def test_on_four_hospitals_central_and_nvflare_both_reach_an_auroc_of_086(run_on
     results = run_on_heart("heart.yaml", seeds=[0])
     assert results.to_dict()["arms"]["fedavg"]["engine"] == "nvflare"
     assert min(results.arms.loc[["central", "fedavg"], "auroc"]) >= 0.86
+
+
+def test_with_default_training_fedavg_is_named_as_under_trained_and_tuning_closes_its_gap(run_on_heart):
+    """At the default rate, the gap is 0.173."""
+    keys = {"arms": {"central": {"kind": "central"}, "fedavg": {"kind": "federated", "engine": "inline"}}}
+    results = run_on_heart("heart.yaml", explain=True, training={"epochs": 10}, **keys)
+    (parts,) = results.to_dict()["explanations"]
+    assert parts["total"]["difference"] == pytest.approx(-0.173, abs=0.002)
+    assert results.warnings[0].startswith("fedavg is under-trained") and "untuned recipe" in results.verdict
+    assert abs(results.arms["auroc"]["fedavg-tuned"] - results.arms["auroc"]["central-tuned"]) < 0.02
+    assert parts["advice"].endswith("set `training.lr: auto`.")
 
 
 @pytest.mark.slow

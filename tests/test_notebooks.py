@@ -19,5 +19,5 @@ def test_a_federated_run_on_the_published_heart_files(tmp_path, real_data):
     shown = execute("3-federated-run.ipynb", tmp_path, uci_folder=folder, epochs=3, seeds=[0])
     explained = fedgap.Results.load(tmp_path / "heart/out").to_dict()["explanations"]
     assert [each["arm"] for each in explained] == ["fedavg", "scaffold"]
-    assert "site_differences" in shown
+    assert "sites_differing" in shown
     assert "bytes_sent" in shown

@@ -10,7 +10,7 @@ from fedgap.config.study import LOCAL, Study
 from fedgap.errors import InputError, counted
 from fedgap.federation.choosing import federation_for, federation_named
 from fedgap.progress import log
-from fedgap.study.fairness import with_controls
+from fedgap.study.controls import with_controls
 from fedgap.study.job_plan import homes_of
 
 if TYPE_CHECKING:

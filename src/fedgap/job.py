@@ -6,8 +6,9 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from fedgap.config.study import Study
 from fedgap.errors import FedgapError, IncompleteStudy, InputError, RunsFailed, listing
@@ -15,6 +16,9 @@ from fedgap.files import write_json
 from fedgap.progress import SHAREABLE, log, show_messages
 from fedgap.targets.snapshot import study_in_job
 from fedgap.targets.target import JobReport
+
+if TYPE_CHECKING:
+    from fedgap.study.plan import Plan
 
 _LONGEST_ERROR = 900
 
@@ -68,25 +72,44 @@ def _work(study: Study, options: argparse.Namespace) -> JobReport:
 
     if options.step == "prepare":
         return _prepare(study, options)
+    if options.search:
+        return _search(_with_processes(study, options.search), options)
     if options.step == "train":
         # The target has started the processes, so none is started here.
-        arms = {
-            name: arm.model_copy(update={"processes": None})
-            for name, arm in study.arms.items()
-            if arm.kind == "central"
-        }
-        study = study.model_copy(update={"arms": study.arms | arms})
+        study = _with_processes(study, None)
         train_study(study, options.out, arms=options.arm, seeds=options.seed, private=options.private)
     else:
         run_study(study, options.out, rows=options.rows, train=False, private=options.private)
     return JobReport(judged=options.step == "evaluate")
 
 
+def _with_processes(study: Study, most: int | None) -> Study:
+    arms = {
+        name: arm.model_copy(update={"processes": most and min(arm.processes or most, most)})
+        for name, arm in study.arms.items()
+        if arm.kind == "central"
+    }
+    return study.model_copy(update={"arms": study.arms | arms})
+
+
+def _search(study: Study, options: argparse.Namespace) -> JobReport:
+    from fedgap.study.output import OutputFolder
+    from fedgap.study.running import checked_plan, train_trials
+    from fedgap.study.searching import with_rates
+
+    folder = OutputFolder(options.out, private=options.private)
+    plan = checked_plan(study, folder, options.rows)[1]
+    plan, failures = with_rates(plan, folder, partial(train_trials, study, folder), overwrite=False, arms=options.arm)
+    if failures:
+        raise RunsFailed(failures)
+    return _finished(plan)
+
+
 def _prepare(study: Study, options: argparse.Namespace) -> JobReport:
     from dataclasses import asdict
 
     from fedgap.study.output import OutputFolder
-    from fedgap.study.reuse import clear_stale, is_reusable
+    from fedgap.study.reuse import clear_stale
     from fedgap.study.running import checked_plan, describe_folder
 
     folder = OutputFolder(options.out, private=options.private)
@@ -94,11 +117,23 @@ def _prepare(study: Study, options: argparse.Namespace) -> JobReport:
     clear_stale(folder, plan, options.overwrite)
     describe_folder(plan, folder)
     write_json(folder.private / "findings.json", [asdict(finding) for finding in prepared.findings])
+    return _finished(plan)
+
+
+def _finished(plan: "Plan") -> JobReport:
+    from fedgap.study.ladder import due
+    from fedgap.study.reuse import is_reusable
+
+    study = plan.study
     missing = {(run.spec.origin.arm, run.identity.seed) for run in plan.runs if not is_reusable(run)}
+    searched = {search.arm for search in plan.searches} - {
+        search.arm for search in due(s for s in plan.searches if s.trials)
+    }
+    searched -= {search.arm for search in plan.searches if search.wants_more}
     finished = []
     for arm in study.arms:
         seeds = [f"{arm}/seed-{seed}" for seed in study.seeds if (arm, seed) not in missing]
-        finished += [arm] if len(seeds) == len(study.seeds) else seeds
+        finished += [arm] if len(seeds) == len(study.seeds) else seeds + [f"{arm}/search"] * (arm in searched)
     # A list that is cut short only costs a job that finds its runs finished.
     while len(str(finished)) > 3000:
         finished.pop()
@@ -132,6 +167,7 @@ def _parser() -> argparse.ArgumentParser:
         parser.add_argument(f"--{place}", type=Path, required=place not in ("cache", "private"))
     parser.add_argument("--arm", action="append", default=[])
     parser.add_argument("--seed", action="append", type=int, default=[])
+    parser.add_argument("--search", type=int, metavar="PROCESSES", help="Only try learning rates, on this node.")
     parser.add_argument("--rows", choices=["test", "validation"], default="test")
     parser.add_argument("--overwrite", action="store_true")
     return parser

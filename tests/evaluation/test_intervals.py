@@ -1,4 +1,4 @@
-import runpy
+import importlib
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from fedgap.evaluation.intervals import (
     spread,
 )
 from fedgap.evaluation.metrics import METRICS
-from fedgap.evaluation.verdicts import growth_to_settle, holm, p_value, seeds_to_settle, verdict
+from fedgap.evaluation.verdicts import holm, p_value, verdict
 
 
 def mean_of(table, metric="log_loss", seeds=None):
@@ -33,10 +33,13 @@ def normal(*shape, seed=0):
     return np.random.default_rng(seed).normal(size=shape)
 
 
-def test_with_one_seed_a_difference_has_the_paired_t_interval():
-    ours, theirs = normal(2, 25) + 5
+def test_with_one_seed_a_symmetric_difference_has_the_paired_t_interval():
+    theirs, gain = normal(2, 26) + np.array([[5], [0]])
+    ours = theirs + 0.4 + np.append(gain[:13], -gain[:13])  # Without skew.
     test = stats.ttest_rel(ours, theirs)
-    assert difference_interval(mean_of(ours), mean_of(theirs)) == pytest.approx(test.confidence_interval(), abs=0.02)
+    assert difference_interval(mean_of(ours), mean_of(theirs)) == pytest.approx(
+        tuple(test.confidence_interval()), abs=0.02
+    )
     assert p_value(mean_of(ours), mean_of(theirs), 0) == pytest.approx(test.pvalue, rel=0.1)
 
 
@@ -119,21 +122,18 @@ def test_holm_steps_down():
     assert holm([0.04, 0.01, 0.03, 0.6]) == pytest.approx([0.09, 0.04, 0.09, 0.6])
 
 
-def test_the_patients_needed_follow_the_textbook_formula():
-    gain = normal(100)
-    gain = (gain - gain.mean()) / gain.std(ddof=1)
-    expected = (1.96 + 0.8416) ** 2 / 0.1**2
-    assert 100 * growth_to_settle(mean_of(5 + gain), mean_of(np.full(100, 5)), 0.1) == pytest.approx(expected, rel=0.1)
+def test_a_skewed_difference_is_widened_on_the_side_of_its_tail():
+    """Exponential losses: the exact interval of their mean is 2 n mean over chi-square quantiles."""
+    tail = stats.expon.ppf((np.arange(40) + 0.5) / 40)
+    low, high = difference_interval(mean_of(tail), mean_of(np.zeros(40)))
+    assert high == pytest.approx(80 * tail.mean() / stats.chi2.ppf(0.025, 80), abs=0.03)
+    assert low == pytest.approx(stats.ttest_1samp(tail, 0).confidence_interval().low, abs=0.01)
 
 
-def test_no_number_of_patients_outweighs_seeds_that_differ():
-    arm, baseline = mean_of(np.tile([[0.9], [1.0], [1.1]], 50)), mean_of(np.ones(50))
-    assert growth_to_settle(arm, baseline, 0.1) is None
-    assert seeds_to_settle(arm, baseline, 0.1) == next(n for n in range(4, 99) if stats.t.ppf(0.975, n - 1) < n**0.5)
-
-
-def test_intervals_cover_on_clustered_data_where_resampling_slices_does_not():
-    benchmark = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "interval_coverage.py"))
-    single, difference, _, by_slices, _ = benchmark["coverage"](benchmark["Scenario"](patients=100), 80)
-    assert min(single, difference) > 0.87
-    assert by_slices < single - 0.05
+@pytest.mark.parametrize("scenario", ["by slice", "masks, 2.5% missed, 60"])
+def test_the_coverage_benchmark_finds_intervals_that_hold_and_verdicts_to_be_had(scenario, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    benchmark = importlib.import_module("interval_coverage")
+    monkeypatch.setattr(benchmark, "POPULATION", 40_000)
+    rates = benchmark.rates(scenario, 30, map)
+    assert rates["false"].mean() < 0.04 and rates["covered"].mean() > 0.92 and rates["given"].max() > 0.1

@@ -193,18 +193,15 @@ def test_arms_on_fewer_sites_separate_federating_from_more_hospitals():
 
 
 def test_an_inconclusive_verdict_says_how_many_patients_would_settle_it():
-    table = predicted(cohort(50))
+    table = predicted(cohort(100))
     # The same scores dealt out anew within each class: equal AUROCs, but a wide interval.
     dealt = table.assign(p_any=table.groupby("y_any")["p_any"].transform(lambda scores: scores.to_numpy()[::-1]))
     found = judged(single("a", table), single("b", dealt))
     (pair,) = found["comparisons"]
     assert pair["verdict"] == "inconclusive"
-    assert pair["to_settle"]["patients"] > 50
+    assert pair["to_settle"]["patients"] > 100
     assert f"about {pair['to_settle']['patients']:,} test patients" in found["verdict"][0]
-    assert [warning.split()[:3] for warning in found["warnings"]] == [
-        ["Too", "few", "patients"],
-        ["One", "seed", "only"],
-    ]
+    assert [warning.split()[:3] for warning in found["warnings"]] == [["One", "seed", "only"]]
 
 
 def test_two_perfect_arms_on_few_patients_prove_nothing():

@@ -5,6 +5,7 @@ import pandas as pd
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fedgap.evaluation.document import Document
 from fedgap.evaluation.judge import judge
 from fedgap.evaluation.metrics import metrics_for
 from fedgap.evaluation.records import ArmRecord, ModelRecord
@@ -59,5 +60,6 @@ def test_every_number_lies_in_its_interval_or_is_null_with_a_reason(record):
             assert entry["reason"]
         elif entry["low"] is not None:
             assert entry["low"] - 1e-9 <= value <= entry["high"] + 1e-9
-    for shown in (str(results), report_html(document, {}, tables(document))):
+    typed = Document.model_validate(document)
+    for shown in (str(results), report_html(typed, {}, tables(typed))):
         assert " nan" not in shown

@@ -51,12 +51,12 @@ def test_the_manuals_table_lists_exactly_what_crosses(tapped, frame, tmp_path):
     assert {call: cells[0] for call, cells in listed.items() if call != "any"} == calls
     told = {
         "open": {"facts", *SiteFacts.model_fields},
-        "round": {*Reply.model_fields, "weights", "extras", "counts"} - {"error"},
+        "round": {*Reply.model_fields, "weights", "extras", "counts"} - {"error", "diverged"},
         "judge": {"scores", "tables", *SiteScores.model_fields},
-        "any": {"error", "refused"},
+        "any": {"error", "refused", "diverged"},
     }
     assert {call: cells[1] for call, cells in listed.items() if cells[1]} == told
-    assert set(Answer.model_fields) == {"facts", "scores", "tables", "error", "refused"}
+    assert set(Answer.model_fields) == {"facts", "scores", "tables", "error", "refused", "diverged"}
     for call in tapped.sent:
         CALLS.validate_json(unframe(call)[0])
     for header, body in map(unframe, tapped.answered):

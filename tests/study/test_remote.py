@@ -154,3 +154,27 @@ def test_one_arm_may_train_elsewhere_than_the_others(platform, own, flag, titles
 
     assert platform.titles == ["check and prepare", *titles]
     assert mixed["comparisons"] == fedgap.run(study(), "here").to_dict()["comparisons"]
+
+
+def test_one_job_tries_learning_rates_for_all_arms_before_they_train(platform):
+    auto, platform.held = {"training": {"lr": "auto"}}, "learning rates"
+    fedgap.submit(study(seeds=[0, 1], **auto), "out", target="far")
+    assert platform.titles == ["check and prepare", "try learning rates"]
+    platform.held = "nothing"
+
+    found = fedgap.Submission("out").wait().to_dict()
+
+    assert platform.titles[2:] == ["central, seed 1", "fedavg", "evaluate"]
+    here = fedgap.run(study(seeds=[0, 1], **auto), "here").to_dict()
+    assert found["comparisons"] == here["comparisons"]
+    assert found["arms"]["fedavg"]["search"] == here["arms"]["fedavg"]["search"] != []
+    assert Path("out/runs/central/search.json").read_text() == Path("here/runs/central/search.json").read_text()
+    platform.jobs.clear()
+    fedgap.run(study(seeds=[0, 1, 2], **auto), "out", target="far")
+    assert platform.titles == ["check and prepare", "central, seed 2", "fedavg", "evaluate"]
+
+
+def test_an_arm_that_searched_here_is_judged_there_at_its_rate(platform):
+    arms = ARMS | {"central": {"kind": "central", "target": "local"}}
+    results = fedgap.run(study(arms=arms, training={"lr": "auto"}), "out", target="far")
+    assert results.complete and all(arm["search"] for arm in results.to_dict()["arms"].values())

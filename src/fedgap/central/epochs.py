@@ -8,6 +8,7 @@ import torch
 from fedgap.config.base import Settings
 from fedgap.data.samples import SiteRows
 from fedgap.models.weights import Weights, prefixed, under, weights_of
+from fedgap.training.batch_norm import Statistics
 from fedgap.training.checkpoints import Checkpoint, read_checkpoints, write_checkpoint
 from fedgap.training.curves import Curves
 from fedgap.training.devices import describe_device
@@ -59,15 +60,16 @@ class _Epochs:
                     trainer.take_step()
                     self._between_steps()
             self._end_epoch(epoch)
+        weights = self.curves.best or weights_of(trainer.network)
+        trainer.network.load_state_dict(weights)
+        check = None if self.run.recipe.training.recompute_batch_norm else Statistics(trainer).check()
         if self.team.rank == 0:
-            weights = self.curves.best or weights_of(trainer.network)
-            trainer.network.load_state_dict(weights)
             spent = trainer.guarantee()
             finish_run(
                 self.run,
                 weights,
                 threshold_counts(trainer, self.rows.validation),
-                self.curves.history,
+                self.curves.history.model_copy(update={"batch_norm": check}),
                 self.place.effort,
                 engine="inline" if self.team.size == 1 else f"ddp, {self.team.size} processes",
                 device=describe_device(trainer.device),
@@ -100,6 +102,8 @@ class _Epochs:
     def _end_epoch(self, epoch: int) -> None:
         self._count()
         trainer, done = self.trainer, self.place.epoch_so_far
+        if self.run.recipe.training.recompute_batch_norm:
+            Statistics(trainer).recompute()
         validation = validate(trainer, self.rows.validation)
         self.curves.add(
             trainer.network.state_dict(),

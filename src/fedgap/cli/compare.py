@@ -32,6 +32,7 @@ def compare(
     aggregate: Annotated[str, typer.Option(metavar="RULE", help="A unit's score: max or mean of its rows.")] = "max",
     scope: Annotated[str, typer.Option(metavar="NAME", help="Judge on pooled, site_mean or worst_site.")] = "pooled",
     subgroup: Annotated[list[str] | None, typer.Option(metavar="COLUMN", help="Break results down by this.")] = None,
+    external: Annotated[list[str] | None, typer.Option(metavar="SITE", help="Report this site apart.")] = None,
     column: Annotated[
         list[str] | None,
         typer.Option(metavar="ROLE=COLUMN", help="The column for id, patient, site, exam, y (truth) or p (score)."),
@@ -67,6 +68,7 @@ def compare(
         scope=scope,
         label=label,
         subgroups=subgroup or (),
+        external=external or (),
         task=task,
         exam_labels=exam_labels,
         threshold=threshold,

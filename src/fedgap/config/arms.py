@@ -22,6 +22,8 @@ class _Arm(Settings):
     """Train with differential privacy."""
     target: Text | None = None
     """Where this arm trains. Default: where the study runs."""
+    control_for: Text | None = None
+    """The arm whose gap this one helps to explain. A control gets no verdict. `--explain` adds such arms."""
 
 
 class CentralArm(_Arm):
@@ -31,6 +33,8 @@ class CentralArm(_Arm):
     """The kind of arm."""
     processes: PositiveInt | None = None
     """Data-parallel processes, one for each GPU. Default: 1, and on a target its nodes times its GPUs."""
+    fewer_steps: bool = False
+    """A control: batches are sized to give as many steps as the federated arm `control_for` takes in sequence."""
 
 
 class LocalArm(_Arm):

@@ -85,6 +85,8 @@ class Data(Settings):
     """Column of sites, or simulated sites. Only a study with central arms alone may leave it out."""
     split: Split = Split()
     """Shares, a column, folds, or leave-one-site-out."""
+    external: Texts = ()
+    """Sites that no arm trains, tunes or fixes thresholds on. All their rows are tested, apart from the headline."""
     subgroups: Texts = ()
     """Columns by which results are also broken down."""
     patient_ids: Annotated[Literal["global", "per_site"], AnyCase] = "global"
@@ -159,7 +161,12 @@ class Data(Settings):
             raise ValueError("`label_level: exam` needs `exam`, the column of examination ids")
         if self.split.leave_one_site_out and self.site is None:
             raise ValueError("leave_one_site_out needs `site`")
+        if self.external and not self.site_column:
+            raise ValueError("`external` names real sites, so it needs `site`, the column of sites")
         return self
+
+    def is_external(self, site: str) -> bool:
+        return site.casefold() in {name.casefold() for name in self.external}
 
     @property
     def patient_column(self) -> str | None:

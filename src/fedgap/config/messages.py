@@ -63,6 +63,8 @@ def _cause(problem: ErrorDetails, root: type[BaseModel]) -> str:
     if kind == "value_error":
         text = str(context["error"])
         return text if text.endswith((".", "?")) else f"{text}."
+    if kind == "float_parsing" and "lr" in problem["loc"] and "options" not in problem["loc"]:
+        return f"should be a number or `auto`, but got {given!r:.60}."
     if kind == "string_pattern_mismatch":
         return f"{given!r} is not an import path. Write it as module:name."
     if kind == "less_than_equal" and problem["loc"] == ("format",):

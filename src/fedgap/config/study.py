@@ -72,6 +72,28 @@ class Study(Settings):
             del shared["momentum"]
         return Training.model_validate(shared | own)
 
+    def rate_from(self, name: str) -> str:
+        """The arm whose search gives this one its rate. A control that changes one thing keeps the rate too."""
+        arm = self.arms[name]
+        follows = (
+            arm.fewer_steps if isinstance(arm, CentralArm) else isinstance(arm, FederatedArm) and arm.reshuffle_patients
+        )
+        twin = self.control_for(name) if follows else None
+        return twin if twin and self.training_of(twin).lr == "auto" else name
+
+    def searches(self, name: str) -> bool:
+        """Whether this arm tries rates."""
+        return self.training_of(name).lr == "auto" and self.rate_from(name) == name
+
+    def control_for(self, name: str) -> str | None:
+        """An arm with reshuffled patients need not say: it is a control for the arm that it otherwise equals."""
+        arm = self.arms[name]
+        if arm.control_for or not (isinstance(arm, FederatedArm) and arm.reshuffle_patients):
+            return arm.control_for
+        same = arm.model_dump(exclude={"engine", "target"}) | {"reshuffle_patients": False}
+        twins = [other for other, each in self.arms.items() if each.model_dump(exclude={"engine", "target"}) == same]
+        return next((twin for twin in twins if name == f"{twin}-reshuffled"), twins[0] if twins else None)
+
     def own_code(self, arm: str) -> tuple[str, ...]:
         """The import paths of the user's code that an arm runs."""
         training = self.training_of(arm)
@@ -87,6 +109,8 @@ class Study(Settings):
             raise ValueError(f"targets: {LOCAL!r} always means this machine. Give the target another name")
         for name in self.arms:
             self._check_arm(name)
+        for name in self.arms:
+            self._check_control(name)
         self._check_comparison()
         self._check_task()
         return self
@@ -118,6 +142,26 @@ class Study(Settings):
             raise ValueError(f"arms.{name}.normalization by site needs `data.site`, and `data.standardize: true`")
         if training.augment and self.data.features:
             raise ValueError("training.augment changes images, but this study has features. Remove it")
+        if arm.privacy and training.lr == "auto":
+            raise ValueError(
+                f"arms.{name}: `lr: auto` would train on the patients several times, which this arm's privacy budget "
+                "does not cover. Give it a rate that was chosen without them: `training: {lr: 0.01}` in the arm"
+            )
+        if seen := [site for site in arm.train_on if self.data.is_external(site)]:
+            raise ValueError(f"arms.{name}.train_on: {seen[0]!r} is in `data.external`, so no arm may train on it")
+
+    def _check_control(self, name: str) -> None:
+        arm, others = self.arms[name], [other for other in self.arms if other != name]
+        if arm.control_for and arm.control_for not in others:
+            raise ValueError(
+                f"arms.{name}.control_for: there is no other arm {arm.control_for!r}. "
+                f"{suggestion(arm.control_for, others)}"
+            )
+        twin = self.arms.get(arm.control_for or "")
+        if isinstance(arm, CentralArm) and arm.fewer_steps and not isinstance(twin, FederatedArm):
+            raise ValueError(f"arms.{name}.fewer_steps needs `control_for`, with the name of a federated arm")
+        if self.training_of(name).lr == "auto" and not self.searches(source := self.rate_from(name)):
+            raise ValueError(f"arms.{name} takes its rate from {source!r}, which does not search. Name another arm")
 
     def _check_comparison(self) -> None:
         for name in (self.baseline, *(name for pair in self.comparison.pairs for name in pair)):

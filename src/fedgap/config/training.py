@@ -52,8 +52,8 @@ class Training(Settings):
     """Rows in one optimiser step. Each site uses it whole, and a run's processes share it."""
     optimizer: Annotated[Literal["sgd", "adam", "adamw"], AnyCase] = "adamw"
     """The optimiser."""
-    lr: PositiveFloat = 0.001
-    """Learning rate."""
+    lr: Annotated[PositiveFloat | Literal["auto"], AnyCase] = 0.001
+    """Learning rate. With `auto`, each arm picks its own on validation rows, with the same number of trials."""
     momentum: float = Field(0.0, ge=0, lt=1)
     """Momentum, for `sgd`."""
     weight_decay: float | None = Field(None, ge=0)
@@ -76,6 +76,14 @@ class Training(Settings):
     """`auto` is mixed precision on a GPU and float32 on the CPU."""
     early_stopping: EarlyStopping | None = None
     """Stop when the validation loss no longer falls."""
+    recompute_batch_norm: bool = False
+    """Recompute BatchNorm's statistics from training rows before weights are validated or saved. No row is pooled."""
+
+    @property
+    def rate(self) -> float:
+        """For a run's own recipe, in which a chosen rate has taken the place of `auto`."""
+        assert self.lr != "auto"
+        return self.lr
 
     @property
     def decay(self) -> float:

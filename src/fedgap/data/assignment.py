@@ -12,10 +12,12 @@ from fedgap.data.even_folds import evened
 from fedgap.data.randomness import keys_of, mixed
 from fedgap.data.sites import MOST_DRAWS, site_draws
 from fedgap.data.splits import ROLE_NAMES, TEST, TRAIN, Roles, fold_numbers, hold_out, with_validation
-from fedgap.errors import InputError, counted
+from fedgap.errors import InputError, counted, suggestion
 
 Fold = str | None
 """`fold-1`, ..., a held-out site's name, or None for a study without folds."""
+SET_ASIDE = 0.2
+"""The share of training patients on which learning rates are tried, where a study has no validation rows."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,12 @@ def assign(rows: pd.DataFrame, strata: NDArray[np.int64], data: Data, all_sites:
     """Form sites, then let each split its own patients. A patient's stratum is the highest of their rows'."""
     if data.simulated_sites is None:
         sites = rows["site"].to_numpy(object)
-        return Assignment(sites, _roles(rows, sites, strata, data.split, all_sites))
+        names = all_sites or sorted(set(sites))
+        external = external_sites(data, names)
+        roles = _roles(rows, sites, strata, data.split, [site for site in names if site not in external])
+        for of_fold in roles.values() if external else ():
+            of_fold[pd.Series(sites).isin(external).to_numpy()] = TEST
+        return Assignment(sites, roles)
     patient_of, patients = pd.factorize(rows["patient"])
     count = data.simulated_sites.count
     if len(patients) < count:
@@ -43,6 +50,31 @@ def assign(rows: pd.DataFrame, strata: NDArray[np.int64], data: Data, all_sites:
         f"data.site: each of {MOST_DRAWS:,} draws left a simulated site with no training patient. "
         "Lower `count`, or raise `alpha`."
     )
+
+
+def external_sites(data: Data, sites: Sequence[str]) -> tuple[str, ...]:
+    """`data.external` as the sites spell their names."""
+    for name in data.external:
+        if name.casefold() not in {site.casefold() for site in sites}:
+            raise InputError(f"data.external: there is no site {name!r}. {suggestion(name, sites)}")
+    external = tuple(site for site in sites if data.is_external(site))
+    if len(external) == len(sites):
+        raise InputError("data.external lists every site, which leaves none to train on. Remove one.")
+    return external
+
+
+def with_set_aside(
+    roles: Roles, patients: "pd.Series[str]", sites: NDArray[np.object_], strata: NDArray[np.int64], seed: int
+) -> Roles:
+    """`roles`, in which each site has moved a share of its training patients to validation."""
+    roles = roles.copy()
+    for site in set(sites[roles == TRAIN]):
+        own = np.flatnonzero((roles == TRAIN) & (sites == site))
+        patient_of, names = pd.factorize(patients.iloc[own])
+        training, count = np.full(len(names), TRAIN, np.int8), SET_ASIDE * len(names)
+        by_patient = _highest(strata[own], patient_of)
+        roles[own] = with_validation(training, keys_of(names), by_patient, count, site, seed, "search")[patient_of]
+    return roles
 
 
 def _roles(

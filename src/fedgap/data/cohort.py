@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from fedgap import user_code
 from fedgap.config.study import Study
-from fedgap.data.assignment import Fold, assign
+from fedgap.data.assignment import Fold, assign, with_set_aside
 from fedgap.data.manifest import Manifest, read_manifest
 from fedgap.data.randomness import Keys, keys_of
 from fedgap.data.splits import ROLE_NAMES, TEST, Roles
@@ -36,6 +36,8 @@ class Cohort:
     """For each fold, `splits.TRAIN`, `VALIDATION` or `TEST`."""
     strata: NDArray[np.int64]
     """The primary label as 0 or 1, or the class number, or whether the mask has any foreground."""
+    external: tuple[str, ...] = ()
+    """The sites whose rows are test rows in every fold."""
 
     def __len__(self) -> int:
         return len(self.sites)
@@ -44,9 +46,18 @@ class Cohort:
     def site_names(self) -> tuple[str, ...]:
         return tuple(sorted(set(self.sites)))
 
+    @cached_property
+    def is_external(self) -> NDArray[np.bool_]:
+        return pd.Series(self.sites).isin(self.external).to_numpy()
+
     def where(self, fold: Fold, role: int, site: str | None = None) -> Index:
         wanted = self.roles[fold] == role
         return np.flatnonzero(wanted if site is None else wanted & (self.sites == site))
+
+    def with_set_aside(self, fold: Fold, seed: int) -> "Cohort":
+        """As the trials of learning rates see a fold that has no validation rows."""
+        roles = with_set_aside(self.roles[fold], self.manifest.rows["patient"], self.sites, self.strata, seed)
+        return replace(self, roles={fold: roles})
 
     @cached_property
     def keys(self) -> Keys:
@@ -92,6 +103,7 @@ class Cohort:
             table["split" if fold is None else f"split_{fold}"] = np.array(ROLE_NAMES, object)[roles]
             if fold is not None:
                 table.loc[roles == TEST, "split"] = fold
+                table.loc[self.is_external, "split"] = ROLE_NAMES[TEST]
         return table
 
 
@@ -115,7 +127,8 @@ def load_cohort(study: Study, site: str | None = None, all_sites: Sequence[str] 
         raise InputError(f"{study.data.manifest}: no usable row is left. Check the table and its files.")
     strata = _strata(manifest, images, study.task == "multiclass")
     assignment = assign(manifest.rows, strata, study.data, all_sites)
-    return Cohort(manifest, images, assignment.sites, assignment.roles, strata)
+    external = tuple(filter(study.data.is_external, sorted(set(assignment.sites))))
+    return Cohort(manifest, images, assignment.sites, assignment.roles, strata, external)
 
 
 def _strata(manifest: Manifest, images: "Images | None", multiclass: bool) -> NDArray[np.int64]:

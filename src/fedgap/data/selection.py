@@ -29,11 +29,14 @@ def rows_by_site(
     reshuffle_seed: int | None = None,
     in_training: tuple[Preprocessing, ...] = (),
     in_validation: tuple[Preprocessing, ...] = (),
+    set_aside_seed: int | None = None,
 ) -> dict[str, SiteRows]:
     """With `reshuffle_seed`, the sites swap training patients at random and keep their number.
 
+    With `set_aside_seed`, some training patients validate instead.
     `in_training` and `in_validation` are empty, or give for each of `sites` what replaces `preprocessing`.
     """
+    cohort = cohort if set_aside_seed is None else cohort.with_set_aside(fold, set_aside_seed)
     for_training, for_validation = (dict(zip(sites, each, strict=False)) for each in (in_training, in_validation))
     training = np.concatenate([cohort.where(fold, TRAIN, site) for site in sites])
     homes = cohort.sites[training]

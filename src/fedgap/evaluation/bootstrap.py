@@ -41,10 +41,14 @@ class Bootstrap:
                 counts[stratum] = np.bincount(drawn.ravel(), minlength=size * batch).reshape(batch, size).T
             yield np.ascontiguousarray(counts[:, : resamples - start])
 
+    def weights(self, counts: Floats) -> Floats:
+        """What the statistics are given for these counts."""
+        return counts
+
     def run(self, statistics: Sequence[Statistic], resamples: int) -> tuple[Floats, Floats]:
         """Each statistic on the test set itself, and on each resample (statistics by resamples)."""
-        once = np.ones((self.patients, 1))
-        batches = [[statistic(counts) for statistic in statistics] for counts in self.counts(resamples)]
+        once, drawn = self.weights(np.ones((self.patients, 1))), map(self.weights, self.counts(resamples))
+        batches = [[statistic(counts) for statistic in statistics] for counts in drawn]
         return np.array([statistic(once)[0] for statistic in statistics]), np.concatenate(batches, axis=1)
 
 

@@ -17,13 +17,13 @@ from fedgap.config.comparison import Comparison
 from fedgap.config.messages import explain
 from fedgap.config.training import TaskName
 from fedgap.errors import InputError, counted, listing, suggestion
+from fedgap.evaluation.document import Document
 from fedgap.evaluation.judge import judge
 from fedgap.evaluation.metrics import check_metric
 from fedgap.evaluation.prediction_files import Predictions, Source, matched, read_predictions, spelled_like
 from fedgap.evaluation.records import ArmRecord, Look, ModelRecord, StudyRecord
 from fedgap.evaluation.results import Results
 from fedgap.evaluation.thresholds import Thresholds, constant_thresholds, validation_thresholds
-from fedgap.evaluation.wording import Document
 
 Tables = Mapping[str, Source | Sequence[Source]]
 
@@ -40,6 +40,7 @@ def compare(
     scope: str = "pooled",
     label: str | None = None,
     subgroups: str | Sequence[str] = (),
+    external: str | Sequence[str] = (),
     task: str | None = None,
     exam_labels: bool = False,
     threshold: float | None = None,
@@ -58,6 +59,7 @@ def compare(
     `tables` maps an arm's name to a file or data frame, or to several: one for each seed. A table has the columns
     `id`, `y_<label>` and `p_<label>`, and if possible `patient` and `site`; `columns` gives other names for them.
     Sensitivity and specificity need a `threshold` chosen beforehand, or `validation` tables laid out like `tables`.
+    The sites in `external` are reported apart from the headline.
     """
     asked = {"metric": metric, "margin": margin, "level": level, "aggregate": aggregate, "scope": scope}
     try:
@@ -106,7 +108,7 @@ def compare(
     pilot = any(_is_of_a_pilot(source) for _, source in sources)
     if out is not None and not pilot:
         looks += (Look(datetime.now(UTC).isoformat(timespec="seconds"), metric, comparison.margin),)
-    simulated = [study["simulated_sites"] for study in studies if study["simulated_sites"]]
+    simulated = [study.data.simulated_sites for study in studies if study.data.simulated_sites]
     record = StudyRecord(
         name=name,
         labels=labels,
@@ -117,9 +119,10 @@ def compare(
         label_level="exam" if exam_labels else "sample",
         subgroups=groups,
         simulated_sites=simulated[0] if simulated else "as declared" if simulated_sites else None,
-        synthetic=synthetic or any(study["synthetic"] for study in studies),
+        synthetic=synthetic or any(study.data.synthetic for study in studies),
         warnings=tuple(_warnings(frames[0], models, labels, [known for known in wanted if known not in labels])),
         looks=looks,
+        external=_external([external] if isinstance(external, str) else external, studies, frames[0]),
         provenance={"Command": _COMMAND} | {package: version(package) for package in ("fedgap", "numpy", "scipy")},
         threshold_rule="fixed on validation rows by Youden's index" if threshold is None else f"set at {threshold:g}",
     )
@@ -127,6 +130,21 @@ def compare(
     if out is not None:
         results.save(out)
     return results
+
+
+def _external(named: Sequence[str], studies: Sequence[Document], rows: pd.DataFrame) -> tuple[str, ...]:
+    """A site that was external in the study that wrote a table stays so, unless no other is left."""
+    sites = sorted(set(rows["site"])) if "site" in rows else []
+    by_folded = {site.casefold(): site for site in sites}
+    for name in named:
+        if name.casefold() not in by_folded:
+            fix = suggestion(name, sites) if sites else "Give a table the column `site`."
+            raise InputError(f"--external: the tables have no site {name!r}. {fix}")
+    wanted = {name.casefold() for name in (*named, *(site for study in studies for site in study.external))}
+    external = tuple(site for folded, site in by_folded.items() if folded in wanted)
+    if named and len(external) == len(sites):
+        raise InputError("--external names every site, which leaves none for the headline. Remove one.")
+    return external if len(external) < len(sites) else ()
 
 
 def _listed(tables: Tables) -> list[tuple[str, Source]]:
@@ -235,9 +253,9 @@ def _is_of_a_pilot(source: Source) -> bool:
 
 
 def _studies_of(sources: Sequence[tuple[str, Source]]) -> Iterator[Document]:
-    """What is known of the data of tables that lie in a study's folder, so that its labels stay with its results."""
+    """The results of tables that lie in a study's folder, so that its labels stay with its results."""
     for _, source in sources:
         if not isinstance(source, pd.DataFrame):
             for runs in [folder for folder in Path(source).resolve().parents if folder.name == "runs"][:1]:
                 with contextlib.suppress(InputError, OSError):
-                    yield Results.load(runs.parent).to_dict()["data"]
+                    yield Document.model_validate(Results.load(runs.parent).to_dict())

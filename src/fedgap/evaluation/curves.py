@@ -5,29 +5,29 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedgap.evaluation.cases import Cases, Floats, Mask
-from fedgap.evaluation.measurement import Json
+from fedgap.evaluation.document import Calibration, Curves, Roc
 from fedgap.evaluation.weighted import CALIBRATION_BINS, calibration_bin
 
 _FALSE_POSITIVE_RATES = np.linspace(0, 1, 201)
 _SMALLEST_BIN = 5
 
 
-def curves(models: Sequence[Cases]) -> Json:
+def curves(models: Sequence[Cases]) -> Curves:
     """Means over the models: for the primary label, or over all classes."""
     first = models[0]
     labels = {"multilabel": [0], "multiclass": list(range(len(first.labels))), "segmentation": []}[first.task]
     labels = [label for label in labels if (first.truth[:, label] == 1).any() and (first.truth[:, label] == 0).any()]
     if not labels:
-        return {"roc": None, "calibration": None}
+        return Curves(roc=None, calibration=None)
     pairs = [cases.binary(label)[:2] for cases in models for label in labels]
-    roc = {
-        "false_positive_rate": _FALSE_POSITIVE_RATES.round(4).tolist(),
-        "true_positive_rate": np.mean([_roc(*pair) for pair in pairs], axis=0).round(4).tolist(),
-    }
+    roc = Roc(
+        false_positive_rate=_FALSE_POSITIVE_RATES.round(4).tolist(),
+        true_positive_rate=np.mean([_roc(*pair) for pair in pairs], axis=0).round(4).tolist(),
+    )
     if first.task == "multiclass":
         known = [cases.with_a_class() for cases in models]
         pairs = [(c.score.argmax(axis=1) == c.truth.argmax(axis=1), c.score.max(axis=1)) for c in known]
-    return {"roc": roc, "calibration": _calibration(pairs) if all(c.probabilities for c in models) else None}
+    return Curves(roc=roc, calibration=_calibration(pairs) if all(c.probabilities for c in models) else None)
 
 
 def _roc(positive: Mask, score: Floats) -> Floats:
@@ -36,13 +36,13 @@ def _roc(positive: Mask, score: Floats) -> Floats:
     return np.asarray(np.interp(_FALSE_POSITIVE_RATES, false, true))
 
 
-def _calibration(pairs: Sequence[tuple[Mask, Floats]]) -> Json:
+def _calibration(pairs: Sequence[tuple[Mask, Floats]]) -> Calibration:
     positive, score = (np.concatenate(part) for part in zip(*pairs, strict=True))
     bins = calibration_bin(score)
     count, predicted, observed = (np.bincount(bins, part, CALIBRATION_BINS) for part in (None, score, positive))
     shown = count >= _SMALLEST_BIN * len(pairs)
-    return {
-        "predicted": (predicted[shown] / count[shown]).round(4).tolist(),
-        "observed": (observed[shown] / count[shown]).round(4).tolist(),
-        "cases": (count[shown] / len(pairs)).round(1).tolist(),
-    }
+    return Calibration(
+        predicted=(predicted[shown] / count[shown]).round(4).tolist(),
+        observed=(observed[shown] / count[shown]).round(4).tolist(),
+        cases=(count[shown] / len(pairs)).round(1).tolist(),
+    )

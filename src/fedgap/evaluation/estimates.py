@@ -7,8 +7,8 @@ import numpy as np
 
 from fedgap.evaluation import weighted
 from fedgap.evaluation.bootstrap import Bootstrap
-from fedgap.evaluation.cases import Cases, Mask, Undefined
-from fedgap.evaluation.intervals import Estimate
+from fedgap.evaluation.cases import Cases, Floats, Mask, Undefined
+from fedgap.evaluation.intervals import Estimate, Told
 from fedgap.evaluation.metrics import METRICS
 from fedgap.evaluation.predictions import ArmScores, Scores
 from fedgap.evaluation.units import Units
@@ -58,11 +58,31 @@ class Scored:
         if defined := [metric for metric in metrics if metric not in found]:
             values, draws = (np.split(part, len(defined)) for part in bootstrap.run(statistics, resamples))
             for at, metric in enumerate(defined):
-                counts = support(metric, self.by_seed[0][0], label)
+                first = self.by_seed[0][0]
                 found[metric] = Estimate(
-                    METRICS[metric], values[at], draws[at], *counts, bootstrap.inflation, self.seeds
+                    METRICS[metric],
+                    values[at],
+                    draws[at],
+                    *support(metric, first, label),
+                    bootstrap.inflation,
+                    self.seeds,
+                    counted=_counted(metric, first, label),
+                    rarer=support("auroc" if METRICS[metric].kind == "loss" else metric, first, label)[0],
+                    step=self._cost_of_a_miss(metric, label, float(values[at].mean()))
+                    / support(metric, first, label)[0],
+                    bias=self._calibration_bias(label, bootstrap) if metric == "calibration_error" else 0.0,
                 )
         return {metric: found[metric] for metric in metrics}
+
+    def _cost_of_a_miss(self, metric: str, label: int | None, value: float) -> float:
+        if metric in ("log_loss", "weighted_log_loss"):
+            return float(np.mean([weighted.surprise_if_wrong(cases, label) for cases in self.models]))
+        return value if METRICS[metric].kind == "overlap" else 0.0
+
+    def _calibration_bias(self, label: int | None, bootstrap: Bootstrap) -> float:
+        """Noise in a bin counts as error whichever way it goes, so it inflates a well-calibrated model's most."""
+        noise = weighted.mean_of([weighted.calibration_noise(cases, label) for cases in self.models])
+        return float(bootstrap.run([noise], 128)[1].mean() * bootstrap.inflation**0.5)
 
 
 def scored(arm: ArmScores, units: Units, scores: Sequence[Scores] | None = None) -> Scored:
@@ -87,24 +107,56 @@ def support(metric: str, cases: Cases, label: int | None) -> tuple[int, int]:
     return min((int(np.count_nonzero(np.bincount(cases.patient[group]))), int(group.sum())) for group in groups)
 
 
+def _counted(metric: str, cases: Cases, label: int | None) -> int:
+    of_both_classes = label is None or METRICS[metric].kind == "ranking"
+    return support("accuracy" if of_both_classes else metric, cases, label)[0]
+
+
 def over_sites(by_site: Mapping[str, Outcome]) -> dict[str, Outcome]:
     """The mean over sites and the worst site, among the sites where the metric is defined."""
     sites = [outcome for outcome in by_site.values() if isinstance(outcome, Estimate)]
     if not sites:
         reason = Undefined(f"undefined at every site ({next(iter(by_site.values()))})")
         return {"site_mean": reason, "worst_site": reason}
-    values = np.array([site.values for site in sites])
-    # A resample that loses a site's only positive keeps that site's observed value, so the same sites always count.
-    draws = np.array([np.where(np.isnan(site.draws), site.values[:, None], site.draws) for site in sites])
-    pick = np.argmin if sites[0].metric.higher_is_better else np.argmax
-    worst = sites[pick(values.mean(axis=1))]
-    worst_draws = np.take_along_axis(draws, pick(draws.mean(axis=1), axis=0)[None, None], axis=0)[0]
-    # Sites count equally, so the smallest ones decide how much a mean over them rests on.
-    patients = round(len(sites) ** 2 / sum(1 / site.patients for site in sites))
-    cases = round(len(sites) ** 2 / sum(1 / site.cases for site in sites))
-    return {
-        "site_mean": replace(
-            worst, values=values.mean(axis=0), draws=draws.mean(axis=0), patients=patients, cases=cases
-        ),
-        "worst_site": replace(worst, draws=worst_draws),
-    }
+    return {"site_mean": weighted_mean(sites, [1] * len(sites)), "worst_site": _worst(sites)}
+
+
+def weighted_mean(parts: Sequence[Estimate], weights: Sequence[float]) -> Estimate:
+    """Of estimates on different patients."""
+    shares, told = np.array(weights, float) / sum(weights), parts[0].told
+    if told:
+        thirds = {other: shares**3 @ [p.told.thirds.get(other, 0) for p in parts if p.told] for other in told.thirds}
+        told = Told(told.arm, thirds)
+    return replace(
+        parts[0],
+        values=shares @ np.array([part.values for part in parts]),
+        draws=np.tensordot(shares, np.array([filled(part) for part in parts]), 1),
+        # Kish's effective number, which is the plain sum where each part's share matches its patients.
+        patients=round(1 / (shares**2 / [part.patients for part in parts]).sum()),
+        cases=round(1 / (shares**2 / [part.cases for part in parts]).sum()),
+        counted=sum(part.counted for part in parts),
+        rarer=round(1 / (shares**2 / [max(part.rarer, 1) for part in parts]).sum()),
+        step=float((shares * [part.step for part in parts]).max()),
+        bias=float(shares @ [part.bias for part in parts]),
+        told=told,
+    )
+
+
+def filled(estimate: Estimate) -> Floats:
+    """Its draws. One that lost a site's only positive keeps the observed value, so the same sites always count."""
+    return np.where(np.isnan(estimate.draws), estimate.values[:, None], estimate.draws)
+
+
+def _worst(sites: Sequence[Estimate]) -> Estimate:
+    sign, draws = 1 if sites[0].metric.higher_is_better else -1, np.array([filled(site) for site in sites])
+    values, means = sign * np.array([site.value for site in sites]), sign * draws.mean(axis=1)
+    noise, at = means - means.mean(axis=1, keepdims=True), int(values.argmin())
+    # The worst of several noisy values looks too bad, most of all if they tie. So sites tie as far as they could.
+    lead = np.maximum(values - values[at] - 2 * (noise - noise[at]).std(axis=1), 0)
+    chance = max(-float((noise + lead[:, None]).min(axis=0).mean()), 0.0) if len(sites) > 1 else 0.0
+    return replace(
+        sites[at],
+        draws=np.take_along_axis(draws, means.argmin(axis=0)[None, None], axis=0)[0],
+        counted=sum(site.counted for site in sites),
+        bias=chance + max(site.bias for site in sites),
+    )

@@ -6,9 +6,8 @@ seeds already holds the patient-by-seed noise, so the bootstrap's share of that 
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Self
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from scipy import special
@@ -17,6 +16,8 @@ from fedgap.evaluation.cases import Floats
 from fedgap.evaluation.metrics import Metric
 
 ALPHA = 0.05
+FEWEST_PATIENTS = 30
+FEWEST_SEEDS = 3
 # Satterthwaite's power is 2, which covers as little as 92% with three seeds. With this one, exact integration over
 # normal effects gives 93.7 to 96% for every mix of variances.
 _SHARE_POWER = 1.25
@@ -37,10 +38,34 @@ class Estimate:
     inflation: float = 1.0
     seeds: tuple[int, ...] | None = None
     """Arms with equal seeds started from the same weights, and are compared seed by seed. None pairs with nothing."""
+    counted: int = 0
+    """All the patients who enter the metric, whatever their class and weight."""
+    rarer: int = 0
+    """Like `patients`, but for a loss those of the rarer class, on whom it mostly turns."""
+    step: float = 0.0
+    """For Dice, IoU and log losses, where rare total misses can outweigh all else: how far one more would move it."""
+    bias: float = 0.0
+    """The most by which a test set of this size is expected to make the metric look worse than it is."""
+    told: "Told | None" = None
 
     @property
     def value(self) -> float:
         return float(self.values.mean())
+
+    @property
+    def is_trusted(self) -> bool:
+        """Whether its interval is sound enough to plan another study by. One seed's is, for that one model."""
+        enough = self.rarer >= FEWEST_PATIENTS and not 1 < len(self.values) < FEWEST_SEEDS
+        return enough and not self.bias and bool(np.isnan(self.draws[0]).mean() <= 0.05)
+
+
+@dataclass(frozen=True)
+class Told:
+    """Where normal draws stand in for sites' resamples: the skew that those draws lack."""
+
+    arm: str
+    thirds: Mapping[str, float]
+    """The third central moment of this arm less each other arm."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +93,8 @@ class Spread:
     """The variance from test patients that all seeds share."""
     freedom: float
     seeds: tuple[SeedSpread, ...] = ()
+    third: float = 0.0
+    """The third central moment over resamples of patients."""
 
     @property
     def error(self) -> float:
@@ -98,14 +125,6 @@ class Spread:
     def half_width(self, alpha: float = ALPHA) -> float:
         return self.critical(alpha) * self.error
 
-    def with_more_patients(self, factor: float) -> Self:
-        """What to expect from a test set this many times as large."""
-        seeds = tuple(
-            SeedSpread(max(part.observed - part.noise, 0) + part.noise / factor, part.noise / factor, part.freedom)
-            for part in self.seeds
-        )
-        return replace(self, shared=self.shared / factor, freedom=self.freedom * factor, seeds=seeds)
-
 
 def spread(*terms: tuple[float, Estimate]) -> Spread:
     """The spread of a weighted sum of estimates from the same resamples."""
@@ -127,13 +146,29 @@ def spread(*terms: tuple[float, Estimate]) -> Spread:
             noise = (draws[:, usable] - draws[:, usable].mean(axis=0)).var(axis=1, ddof=1).sum() / (count - 1)
             seeds.append(SeedSpread(float(values.var(ddof=1)) / count, inflation * float(noise) / count, count - 1))
     shared = inflation * float(means[usable].var(ddof=1)) - sum(part.noise for part in seeds)
-    return Spread(value, max(shared, 0.0), freedom, tuple(seeds))
+    third, told = third_moment(means[usable]), [estimate.told for _, estimate in terms]
+    if [weight for weight, _ in terms] == [1, -1] and told[0] and told[1]:
+        third = told[0].thirds.get(told[1].arm, 0.0)
+    return Spread(value, max(shared, 0.0), freedom, tuple(seeds), third)
+
+
+def third_moment(draws: Floats) -> float:
+    return float(np.mean((draws - draws.mean()) ** 3))
 
 
 def interval(estimate: Estimate) -> tuple[float, float] | None:
     """The 95% interval of one arm's metric, or None if it rests on one patient."""
     if estimate.patients < 2:
         return None
+    low, high = _unbiased_interval(estimate)
+    return (
+        (low, min(high + estimate.bias, 1.0))
+        if estimate.metric.higher_is_better
+        else (max(low - estimate.bias, 0.0), high)
+    )
+
+
+def _unbiased_interval(estimate: Estimate) -> tuple[float, float]:
     value, half = estimate.value, spread((1, estimate)).half_width()
     if estimate.metric.kind == "loss":
         factor = math.exp(min(half / value, 50)) if value > 0 else 1.0
@@ -156,17 +191,35 @@ def difference_interval(
         return None
     both = known or spread((1, arm), (-1, baseline))
     half, metric = both.half_width(alpha), arm.metric
+    down, up = (_with_skew(half, slope, alpha) for slope in _slopes(arm, baseline, both))
+    # Noise may have hurt either arm alone.
+    down, up = (
+        (down + baseline.bias, up + arm.bias) if metric.higher_is_better else (down + arm.bias, up + baseline.bias)
+    )
     if metric.kind == "loss":
-        return both.value - half, both.value + half
+        return both.value - down, both.value + up
     # Resampling cannot show errors or disagreements that the test set happens to lack, so allow for them.
     unseen = _unseen(metric, arm.patients, alpha)
-    if half < 1e-12:
-        half = unseen
-    elif metric.kind == "share":
-        half = max(half, _unseen(metric, arm.cases, alpha))
-    low = min(both.value - half, 1 - unseen - baseline.value)
-    high = max(both.value + half, arm.value - (1 - unseen))
+    least = unseen if half < 1e-12 else _unseen(metric, arm.cases, alpha) if metric.kind == "share" else 0.0
+    low = min(both.value - max(down, least), 1 - unseen - baseline.value)
+    high = max(both.value + max(up, least), arm.value - (1 - unseen))
     return max(low, -1.0), min(high, 1.0)
+
+
+def _slopes(arm: Estimate, baseline: Estimate, both: Spread) -> tuple[float, float]:
+    """How fast the variance of a difference would grow, were the truth lower than seen, and were it higher.
+
+    A shortfall that comes from a few patients is small just when the test set has few of them, and so is its variance.
+    """
+    slope = both.third / both.patient_variance if both.patient_variance > 1e-24 else 0.0
+    down, up = (arm.step, baseline.step) if arm.metric.higher_is_better else (baseline.step, arm.step)
+    return max(-slope, down), max(slope, up)
+
+
+def _with_skew(half: float, slope: float, alpha: float) -> float:
+    """As in Wilson's interval, an end lies as far out as the variance at that end allows."""
+    shift = float(special.ndtri(1 - alpha / 2)) ** 2 * slope / 2
+    return shift + math.hypot(shift, half)
 
 
 def ratio_interval(top: Sequence[tuple[float, Estimate]], bottom: Sequence[tuple[float, Estimate]]) -> list[float]:

@@ -1,7 +1,7 @@
 """From a study's record to its results."""
 
-from collections.abc import Mapping
-from dataclasses import asdict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
 from typing import get_args
 
 import numpy as np
@@ -14,72 +14,144 @@ from fedgap.evaluation.cases import Mask, Undefined
 from fedgap.evaluation.cautions import cautions, notices
 from fedgap.evaluation.comparisons import comparisons
 from fedgap.evaluation.curves import curves
-from fedgap.evaluation.explanations import gap_parts, recovered
-from fedgap.evaluation.measurement import Bench, Json, Measurement, Sheet, entries, entry, measure, site_models
+from fedgap.evaluation.document import (
+    Analysis,
+    Arm,
+    CohortPart,
+    Counts,
+    Curves,
+    Data,
+    Document,
+    Facts,
+    Judged,
+    Measures,
+    Pair,
+    Scoring,
+    SharedFinding,
+    SiteModel,
+    Size,
+    given,
+)
+from fedgap.evaluation.explanations import gap_parts, own_patients, recovered
+from fedgap.evaluation.grounds import TestSet
+from fedgap.evaluation.measurement import Bench, Measurement, Sheet, entries, entry, measure, site_models
 from fedgap.evaluation.methods import methods
 from fedgap.evaluation.metrics import higher_is_better
 from fedgap.evaluation.plan import Plan, plan_for
 from fedgap.evaluation.predictions import common_rows, line_up
-from fedgap.evaluation.records import StudyRecord
+from fedgap.evaluation.prevalence import EqualPrevalence
+from fedgap.evaluation.records import ArmRecord, StudyRecord
 from fedgap.evaluation.results import FORMAT, Results
 from fedgap.evaluation.sentences import verdict_sentences
 from fedgap.evaluation.training_facts import training_facts
 from fedgap.evaluation.units import Units, units_of
 from fedgap.progress import bar
 
+NOTHING = Counts(rows=0, cases=0, patients=0, positives=0, sites={}, subgroups={})
+
+
+@dataclass(frozen=True)
+class Assessment:
+    """The finished arms on one set of patients."""
+
+    measured: Mapping[str, Measurement]
+    measures: Mapping[str, Measures]
+    pairs: list[Pair]
+    counts: Counts
+    strata: int
+
 
 def judge(record: StudyRecord) -> Results:
-    plan, rows = plan_for(record), common_rows(record)
-    finished = [arm for arm in record.arms if arm.models]
-    if finished and rows.empty:
-        raise InputError(f"There are no {record.rows} rows to score. Give the split some.")
-    bench = bench_for(record, plan, rows) if finished else None
-    measured: dict[str, Measurement] = {}
-    found: dict[str, Json] = {}
-    if bench:
-        with bar("Resampling patients", len(finished)) as progress:
-            for arm in finished:
-                measured[arm.name] = one = measure(line_up(arm, rows, record), bench)
-                from_rows = {"site_models": site_models(one.arm, bench), "curves": curves(one.scored.models)}
-                found[arm.name] = measures(one) | from_rows
-                progress.advance()
-    pairs = comparisons(measured, plan, bench.units.patients, bench.units) if bench else []
-    strata = len(bench.bootstrap.strata) if bench else 0
-    return results_of(record, plan, measured, found, pairs, data_facts(record, bench), strata)
+    plan = plan_for(record)
+    sites = set(common_rows(record)["site"]) if record.external else set()
+    return results_of(record, plan, sites, lambda part, kept: _assess(part if kept is None else _at(part, kept), plan))
 
 
 def results_of(
     record: StudyRecord,
     plan: Plan,
-    measured: Mapping[str, Measurement],
-    found: Mapping[str, Json],
-    pairs: list[Json],
-    data: Json,
-    strata: int,
+    sites: Collection[str],
+    assess: Callable[[StudyRecord, Collection[str] | None], Assessment],
 ) -> Results:
-    """`found` is each measured arm as results.json holds it."""
-    arms = {arm.name: _unmeasured(plan) | training_facts(arm) | found.get(arm.name, {}) for arm in record.arms}
-    document: Json = {
-        "format": FORMAT,
-        "name": record.name,
-        "complete": all(arm.models and not arm.failures for arm in record.arms),
-        "verdict": [],
-        "notices": [],
-        "warnings": [],
-        "arms": arms,
-        "comparisons": pairs,
-        "recovered": recovered(measured, plan),
-        "explanations": gap_parts(measured, plan),
-        "settings": _settings(record, plan, strata),
-        "data": data,
-        "findings": [{"kind": f.kind, "severity": f.severity, "cause": f.cause} for f in record.findings],
-        "looks": [asdict(look) for look in record.looks],
-        "margin_changed": len({look.margin for look in record.looks}) > 1,
+    """`assess` measures a record on the patients of some of the scored `sites`, or for None on all."""
+    outside = sorted(filter(record.is_external, sites))
+    inside = replace(
+        record, external=(), silent_sites={s: n for s, n in record.silent_sites.items() if not record.is_external(s)}
+    )
+    main = assess(inside, set(sites) - set(outside) if outside else None)
+    judged = _judged(record, plan, main)
+    apart = replace(record, silent_sites={})
+    facts = Facts(
+        **given(judged),
+        name=record.name,
+        complete=all(arm.models and not arm.failures for arm in record.arms),
+        recovered=recovered(main.measured, plan),
+        explanations=gap_parts(main.measured, plan, judged.arms),
+        own_patients=own_patients(main.measured, plan),
+        external={site: _judged(replace(record, cohort=()), plan, assess(apart, [site])) for site in outside},
+        settings=_analysis(record, plan, main.strata),
+        findings=[SharedFinding(kind=f.kind, severity=f.severity, cause=f.cause) for f in record.findings],
+        looks=[Scoring(**asdict(look)) for look in record.looks],
+        margin_changed=len({look.margin for look in record.looks}) > 1,
+    )
+    document = Document(
+        **given(facts),
+        format=FORMAT,
+        verdict=verdict_sentences(facts),
+        notices=notices(facts),
+        warnings=[*record.warnings, *cautions(facts, main.measured)],
+        methods=methods(facts, record),
+        provenance=dict(record.provenance),
+    )
+    return Results(document)
+
+
+def _at(record: StudyRecord, sites: Collection[str]) -> StudyRecord:
+    def arms() -> Iterator[ArmRecord]:
+        for arm in record.arms:
+            yield replace(arm, models=tuple(replace(m, table=m.table[m.table["site"].isin(sites)]) for m in arm.models))
+
+    return replace(record, arms=tuple(arms()))
+
+
+def _assess(record: StudyRecord, plan: Plan) -> Assessment:
+    if not (finished := [arm for arm in record.arms if arm.models]):
+        return Assessment({}, {}, [], NOTHING, 0)
+    if (rows := common_rows(record)).empty:
+        raise InputError(f"There are no {record.rows} rows to score. Give the split some.")
+    bench, measured, found = bench_for(record, plan, rows), {}, {}
+    with bar("Resampling patients", len(finished)) as progress:
+        for arm in finished:
+            measured[arm.name] = one = measure(line_up(arm, rows, record), bench)
+            found[arm.name] = measures(one, site_models(one.arm, bench), curves(one.scored.models))
+            progress.advance()
+    pairs = comparisons(measured, plan, test_set_of(bench), bench.units)
+    return Assessment(measured, found, pairs, _counts(bench), len(bench.bootstrap.strata))
+
+
+def test_set_of(bench: Bench) -> TestSet:
+    patients = {site: len(np.unique(bench.units.patient[keep])) for site, keep in bench.sites.items()}
+    return TestSet(patients | dict(bench.units.record.silent_sites), EqualPrevalence.of(bench))
+
+
+def _judged(record: StudyRecord, plan: Plan, assessment: Assessment) -> Judged:
+    arms = {
+        arm.name: Arm(
+            **given(training_facts(arm, record.arms)), **given(assessment.measures.get(arm.name) or _unmeasured(plan))
+        )
+        for arm in record.arms
     }
-    document["verdict"] = verdict_sentences(document)
-    document["notices"] = notices(document)
-    document["warnings"] = [*record.warnings, *cautions(document, measured)]
-    return Results(document | {"methods": methods(document, record), "provenance": dict(record.provenance)})
+    data = Data(
+        task=record.task,
+        labels=list(record.labels),
+        split=record.rows,
+        design=record.design,
+        simulated_sites=record.simulated_sites,
+        synthetic=record.synthetic,
+        cohort=[CohortPart.model_validate({key: _plain(value) for key, value in p.items()}) for p in record.cohort],
+        **given(assessment.counts),
+    )
+    return Judged(arms=arms, comparisons=assessment.pairs, data=data)
 
 
 def bench_for(record: StudyRecord, plan: Plan, rows: pd.DataFrame) -> Bench:
@@ -105,11 +177,11 @@ def bench_for(record: StudyRecord, plan: Plan, rows: pd.DataFrame) -> Bench:
     return Bench(plan, units, levels, units.sites(), subgroups, bootstrap)
 
 
-def _unmeasured(plan: Plan) -> Json:
+def _unmeasured(plan: Plan) -> Measures:
     failed = Undefined("no run finished")
-    metrics = _with_promised(dict.fromkeys(plan.metrics, failed))
     parts = ("curves", "site_mean", "worst_site", "by_site", "by_label", "by_level", "by_subgroup", "site_models")
-    return {"metrics": entries(metrics)} | {part: {} for part in parts} | {"headline": entry(failed)}
+    metrics = entries(_with_promised(dict.fromkeys(plan.metrics, failed)))
+    return Measures.model_validate({"metrics": metrics, "headline": entry(failed), **{part: {} for part in parts}})
 
 
 def _with_promised(sheet: Sheet) -> Sheet:
@@ -118,64 +190,55 @@ def _with_promised(sheet: Sheet) -> Sheet:
     return {**sheet, **dict.fromkeys(absent, Undefined("not a metric of segmentation"))}
 
 
-def measures(arm: Measurement) -> Json:
-    return {
-        "metrics": entries(_with_promised(arm.pooled)),
-        "headline": entry(arm.headline),
-        "site_mean": entries(arm.scopes["site_mean"]),
-        "worst_site": entries(arm.scopes["worst_site"]),
-        "by_site": {site: entries(sheet) for site, sheet in arm.by_site.items()},
-        "by_label": {label: entries(sheet) for label, sheet in arm.by_label.items()},
-        "by_level": {level: entries(sheet) for level, sheet in arm.by_level.items()},
-        "by_subgroup": {
+def measures(arm: Measurement, by_model: dict[str, SiteModel], drawn: Curves) -> Measures:
+    return Measures(
+        metrics=entries(_with_promised(arm.pooled)),
+        headline=entry(arm.headline),
+        curves=drawn,
+        site_mean=entries(arm.scopes["site_mean"]),
+        worst_site=entries(arm.scopes["worst_site"]),
+        by_site={site: entries(sheet) for site, sheet in arm.by_site.items()},
+        by_label={label: entries(sheet) for label, sheet in arm.by_label.items()},
+        by_level={level: entries(sheet) for level, sheet in arm.by_level.items()},
+        by_subgroup={
             column: {name: entries(sheet) for name, sheet in groups.items()}
             for column, groups in arm.by_subgroup.items()
         },
-    }
+        site_models=by_model,
+    )
 
 
-def _settings(record: StudyRecord, plan: Plan, strata: int) -> Json:
-    return {
-        "baseline": plan.baseline,
-        "metric": plan.metric,
-        "higher_is_better": higher_is_better(plan.metric),
-        "margin": plan.margin,
-        "level": plan.level,
-        "aggregate": plan.aggregate,
-        "scope": plan.scope,
-        "resamples": plan.resamples,
-        "seed": record.comparison.seed,
-        "strata": strata,
-    }
+def _analysis(record: StudyRecord, plan: Plan, strata: int) -> Analysis:
+    return Analysis(
+        baseline=plan.baseline,
+        metric=plan.metric,
+        higher_is_better=higher_is_better(plan.metric),
+        margin=plan.margin,
+        level=plan.level,
+        aggregate=plan.aggregate,
+        scope=plan.scope,
+        resamples=plan.resamples,
+        seed=record.comparison.seed,
+        strata=strata,
+    )
 
 
-def data_facts(record: StudyRecord, bench: Bench | None) -> Json:
-    found: Json = {
-        "task": record.task,
-        "labels": list(record.labels),
-        "split": record.rows,
-        "design": record.design,
-        "simulated_sites": record.simulated_sites,
-        "synthetic": record.synthetic,
-        "cohort": [{key: _plain(value) for key, value in part.items()} for part in record.cohort],
-    }
-    if bench is None:
-        return found | {"rows": 0, "cases": 0, "patients": 0, "positives": 0, "sites": {}, "subgroups": {}}
+def _counts(bench: Bench) -> Counts:
     units = bench.units
 
-    def size(keep: Mask) -> Json:
-        positives = None if record.task == "multiclass" else int((units.truth[keep, 0] > 0).sum())
-        return {"cases": int(keep.sum()), "patients": len(np.unique(units.patient[keep])), "positives": positives}
+    def size(keep: Mask) -> Size:
+        positives = None if units.record.task == "multiclass" else int((units.truth[keep, 0] > 0).sum())
+        return Size(cases=int(keep.sum()), patients=len(np.unique(units.patient[keep])), positives=positives)
 
-    return found | {
-        "rows": len(units.rows),
-        **size(np.ones(len(units.patient), dtype=bool)),
-        "unlabelled": int(np.isnan(units.truth[:, 0]).sum()),
-        "sites": {site: size(keep) for site, keep in bench.sites.items()},
-        "subgroups": {
+    return Counts(
+        rows=len(units.rows),
+        **given(size(np.ones(len(units.patient), dtype=bool))),
+        unlabelled=int(np.isnan(units.truth[:, 0]).sum()),
+        sites={site: size(keep) for site, keep in bench.sites.items()},
+        subgroups={
             column: {name: size(keep) for name, keep in groups.items()} for column, groups in bench.subgroups.items()
         },
-    }
+    )
 
 
 def _plain(value: object) -> object:

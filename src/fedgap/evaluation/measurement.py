@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from fedgap.config.comparison import Level
 from fedgap.evaluation.bootstrap import Bootstrap
 from fedgap.evaluation.cases import Mask, Undefined
+from fedgap.evaluation.document import Entries, Entry, SiteModel
 from fedgap.evaluation.estimates import Outcome, Scored, over_sites, scored
 from fedgap.evaluation.intervals import Estimate, interval
 from fedgap.evaluation.metrics import METRICS
@@ -16,7 +16,6 @@ from fedgap.evaluation.plan import Plan
 from fedgap.evaluation.predictions import ArmScores
 from fedgap.evaluation.units import Units
 
-Json = dict[str, Any]
 Sheet = Mapping[str, Outcome | float]
 """Every metric on one part of the test set."""
 
@@ -49,6 +48,8 @@ class Measurement:
     by_subgroup: Mapping[str, Mapping[str, Sheet]]
     headline: Outcome
     """What the verdict is about."""
+    at_own_site: Mapping[str, Outcome]
+    """In a local arm, the verdict's metric for each site's own model on that site's patients."""
 
 
 def measure(arm: ArmScores, bench: Bench) -> Measurement:
@@ -63,10 +64,9 @@ def measure(arm: ArmScores, bench: Bench) -> Measurement:
         }
 
     pooled = whole.estimates(plan.metrics, plan.label, bootstrap, plan.resamples)
+    at_a_site = fewer if plan.scope == "pooled" and len(bench.sites) > 1 else plan.resamples
     by_site = {
-        site: pooled
-        if keep.all()
-        else sheet(whole.where(keep), resamples=fewer if plan.scope == "pooled" else plan.resamples)
+        site: pooled if keep.all() else sheet(whole.where(keep), resamples=at_a_site)
         for site, keep in bench.sites.items()
     }
     scopes = {"pooled": pooled, **site_scopes(by_site, plan)}
@@ -90,10 +90,24 @@ def measure(arm: ArmScores, bench: Bench) -> Measurement:
             for column, groups in bench.subgroups.items()
         },
         headline=headline,
+        at_own_site={
+            site: own.estimate(plan.metric, plan.label, bootstrap, at_a_site)
+            for site, own in own_models(arm, bench).items()
+        },
     )
 
 
-def site_models(arm: ArmScores, bench: Bench) -> Json:
+def own_models(arm: ArmScores, bench: Bench) -> dict[str, Scored]:
+    """Each site's own models on its own rows. Under leave-one-site-out they never meet."""
+    return {
+        site: scored(arm, bench.units, arm.by_site[site]).where(keep)
+        for site, keep in bench.sites.items()
+        if site in arm.by_site
+        and all((part.source[bench.units.first_rows[keep]] >= 0).all() for part in arm.by_site[site])
+    }
+
+
+def site_models(arm: ArmScores, bench: Bench) -> dict[str, SiteModel]:
     """The verdict's metric for each site's own model: on each site's test rows, and on all that it scored."""
     matrix = {}
     for owner, scores in arm.by_site.items():
@@ -105,22 +119,22 @@ def site_models(arm: ArmScores, bench: Bench) -> Json:
             else entry(Undefined("its model trained on these rows"))
             for keep in (covered, *bench.sites.values())
         ]
-        matrix[owner] = {"pooled": cells[0], "by_site": dict(zip(bench.sites, cells[1:], strict=True))}
+        matrix[owner] = SiteModel(pooled=cells[0], by_site=dict(zip(bench.sites, cells[1:], strict=True)))
     return matrix
 
 
-def entry(outcome: Outcome | float) -> Json:
-    """A metric as results.json holds it."""
+def entry(outcome: Outcome | float) -> Entry:
     if isinstance(outcome, Undefined):
-        return {"value": None, "low": None, "high": None, "reason": str(outcome)}
+        return Entry(value=None, low=None, high=None, reason=str(outcome))
     if isinstance(outcome, float):
-        return {"value": outcome, "low": None, "high": None}
-    low, high = interval(outcome) or (None, None)
-    reason = {"reason": "it rests on one patient"} if low is None else {}
-    return {"value": outcome.value, "low": low, "high": high, "by_seed": outcome.values.tolist(), **reason}
+        return Entry(value=outcome, low=None, high=None)
+    by_seed = outcome.values.tolist()
+    if (ends := interval(outcome)) is None:
+        return Entry(value=outcome.value, low=None, high=None, by_seed=by_seed, reason="it rests on one patient")
+    return Entry(value=outcome.value, low=ends[0], high=ends[1], by_seed=by_seed)
 
 
-def entries(sheet: Sheet) -> Json:
+def entries(sheet: Sheet) -> Entries:
     return {name: entry(outcome) for name, outcome in sheet.items()}
 
 

@@ -2,91 +2,118 @@
 
 from collections.abc import Iterator
 
+from fedgap.evaluation.document import Facts
 from fedgap.evaluation.records import StudyRecord
-from fedgap.evaluation.wording import Document, headline_title, joined, scored_on
+from fedgap.evaluation.wording import headline_title, joined, scored_on
 
 
-def methods(document: Document, record: StudyRecord) -> str:
-    parts = [record.methods.strip(), *_arms(document), *_outcome(document, record), *_inference(document)]
+def methods(facts: Facts, record: StudyRecord) -> str:
+    parts = [record.methods.strip(), *_arms(facts), *_search(facts), *_outcome(facts, record), *_inference(facts)]
     return " ".join(part for part in parts if part)
 
 
-def _arms(document: Document) -> Iterator[str]:
-    arms, data = document["arms"], document["data"]
-    if data["synthetic"]:
+def _arms(facts: Facts) -> Iterator[str]:
+    arms, data = facts.arms, facts.data
+    if data.synthetic:
         yield "The data were synthetic."
-    if data["simulated_sites"]:
-        yield f"Sites were simulated ({data['simulated_sites']})."
-    described = [f"{n} ({arm['description'].rstrip('.')})" if arm["description"] else n for n, arm in arms.items()]
+    if data.simulated_sites:
+        yield f"Sites were simulated ({data.simulated_sites})."
+    described = [f"{n} ({arm.description.rstrip('.')})" if arm.description else n for n, arm in arms.items()]
     yield f"We {'compared' if len(arms) > 1 else 'evaluated'} {joined(described)}."
     for name, arm in arms.items():
-        if arm["unmatched"]:
-            yield f"The arm {name} was not matched to the others ({'; '.join(arm['unmatched'])})."
-    if not document["complete"]:
+        if arm.unmatched:
+            yield f"The arm {name} was not matched to the others ({'; '.join(arm.unmatched)})."
+    if not facts.complete:
         yield "Some runs failed, and their seeds were left out."
 
 
-def _outcome(document: Document, record: StudyRecord) -> Iterator[str]:
-    arms, data = document["arms"].values(), document["data"]
-    yield f"The primary outcome was the {headline_title(document)} for {scored_on(document)}."
-    if data.get("within_site"):
+def _search(facts: Facts) -> Iterator[str]:
+    arms = {name: arm.search for name, arm in facts.arms.items() if arm.search}
+    if not (searches := [search for own in arms.values() for search in own]):
+        return
+    counts = sorted({len(search.trials) for search in searches})
+    rows = (
+        "a fifth of the training patients, who rejoined them afterwards" if searches[0].set_aside else "validation rows"
+    )
+    chosen = [f"{joined([f'{search.chosen:g}' for search in own])} for {name}" for name, own in arms.items()]
+    yield (
+        f"Learning rates were chosen{' within each fold' if searches[0].fold else ''} by the loss on {rows}, from "
+        f"{counts[0] if len(counts) == 1 else f'{counts[0]} to {counts[-1]}'} full-length trials for each arm at rates "
+        f"a factor of four apart: {'; '.join(chosen)}."
+    )
+
+
+def _outcome(facts: Facts, record: StudyRecord) -> Iterator[str]:
+    arms, data = facts.arms.values(), facts.data
+    yield f"The primary outcome was the {headline_title(facts)} for {scored_on(facts)}."
+    if data.within_site:
         yield (
             "Each site scored every model on its own rows and shared only aggregates; metrics are means over the "
             "sites where they were defined, weighted by test patients, with the sites' variances added."
         )
-    if data["split"] != "test":
+    if facts.external:
+        yield f"The patients of {joined(list(facts.external))} were analysed apart, as external validation."
+    if data.split != "test":
         yield "This was a pilot on validation rows, which also served to choose checkpoints."
-    if data["design"] != "holdout":
+    if data.design != "holdout":
         yield "Predictions of all folds were joined before scoring; intervals ignore that folds share training rows."
-    if data["task"] == "multiclass":
+    if data.task == "multiclass":
         yield "Ranking metrics, sensitivity and specificity were averaged over classes, each against the rest."
-    elif data["task"] == "segmentation":
+    elif data.task == "segmentation":
         yield "Cases without true foreground were left out of Dice and IoU, and scored by whether none was predicted."
-    elif any(arm["thresholds"] for arm in arms):
+    elif any(arm.thresholds for arm in arms):
         yield f"Thresholds for sensitivity and specificity were {record.threshold_rule}; accuracy was taken at 0.5."
-    if any(arm["kind"] == "local" for arm in arms):
-        if data["design"] == "leave_one_site_out":
+    if any(arm.kind == "local" for arm in arms):
+        if data.design == "leave_one_site_out":
             yield "For local training, each held-out site was scored by each other site's model in turn."
         else:
             yield "For local training we report the mean, over the sites' own models, of the metric on all scored rows."
 
 
-def _inference(document: Document) -> Iterator[str]:
-    settings, pairs = document["settings"], document["comparisons"]
-    counts = sorted({len(arm["seeds"]) for arm in document["arms"].values() if arm["seeds"]})
+def _inference(facts: Facts) -> Iterator[str]:
+    settings, pairs = facts.settings, facts.comparisons
+    counts = sorted({len(arm.seeds) for arm in facts.arms.values() if arm.seeds})
     if not counts:
         return
     yield (
-        f"Two-sided 95% confidence intervals used the variance over {settings['resamples']:,} bootstrap resamples of "
-        f"patients{', stratified by site' if settings['strata'] > 1 else ''}"
+        f"Two-sided 95% confidence intervals used the variance over {settings.resamples:,} bootstrap resamples of "
+        f"patients{', stratified by site' if settings.strata > 1 else ''}"
         f"{', with the same resamples for every arm' if pairs else ''}."
     )
     if counts[-1] > 1:
         seeds = str(counts[0]) if len(counts) == 1 else f"{counts[0]} to {counts[-1]}"
-        paired = any(pair["variance"] and pair["variance"]["paired_seeds"] for pair in pairs)
+        paired = any(pair.variance and pair.variance.paired_seeds for pair in pairs)
         yield (
             f"Metrics are means over {seeds} training seeds{', paired between arms' if paired else ''}. The variance "
             "between seeds was included as that between readers is in the Obuchowski-Rockette model, with a t "
-            "distribution on Satterthwaite's degrees of freedom, made stricter for few seeds."
+            "distribution on Satterthwaite's degrees of freedom, with the variance shares raised to the power 1.25 in "
+            "place of 2, which is stricter for few seeds."
         )
     else:
         yield "Each arm had one training run, so the intervals do not include variation between runs."
     if pairs:
         yield (
             "An arm was called non-inferior if the interval of its difference from the baseline excluded a shortfall "
-            f"of {settings['margin']:g}, superior if it lay wholly on the better side of zero, inferior if it lay "
-            "wholly beyond that margin, and inconclusive otherwise."
+            f"of {settings.margin:g}, superior if it lay wholly on the better side of zero, inferior if it lay "
+            "wholly beyond that margin, and inconclusive otherwise. Intervals of differences were widened on the side "
+            "of any skew, as score intervals are. A favourable verdict was withheld if it rested on very few patients, "
+            "on sites that were left out, or on differences in prevalence between sites."
         )
     if len(pairs) > 1:
         yield f"For the {len(pairs)} comparisons we also give Bonferroni intervals and Holm-adjusted p-values."
-    if any(pair["delong"] for pair in pairs):
+    if any(pair.delong for pair in pairs):
         yield "DeLong's test, which takes the trained models as fixed, is given as a secondary analysis."
-    if any(share["value"] is not None for share in document["recovered"]):
+    if any(share.value is not None for share in facts.recovered):
         yield "The share of the local-to-central gap that federation recovered has a Fieller interval."
-    if document["explanations"]:
+    if facts.explanations:
         yield (
             "Control arms repeated federated training with the training patients reshuffled between sites of the same "
             "sizes, to separate the effect of federated optimisation from that of differences between sites."
         )
-    if document["margin_changed"]:
+    if any(parts.causes for parts in facts.explanations):
+        yield (
+            "With learning rates tuned for both arms, a central control with as many steps as the federation takes in "
+            "sequence divided the effect of optimisation further, into those of fewer steps and of averaging."
+        )
+    if facts.margin_changed:
         yield "The margin was changed after test results had been seen."

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from fedgap.evaluation.measurement import Json
+from fedgap.evaluation.document import Approximation
 from fedgap.evaluation.site_scores import Cells, SiteScores
 
 # A cell stands at its mean, so a class of few cells loses its spread, and the AUROC is pushed towards 1 (or 0).
@@ -12,7 +12,7 @@ _COARSEST = 0.15
 TOO_COARSE = "sites have too few patients of a class to approximate it"
 
 
-def pooled_auroc(arm: str, sites: Mapping[str, SiteScores]) -> Json:
+def pooled_auroc(arm: str, sites: Mapping[str, SiteScores]) -> Approximation:
     """The mean over the arm's models, and over classes. Under leave-one-site-out, sites have different local models."""
     by_site, cases = [scores.cells[arm] for scores in sites.values()], [scores.cases for scores in sites.values()]
     aurocs = [
@@ -22,8 +22,8 @@ def pooled_auroc(arm: str, sites: Mapping[str, SiteScores]) -> Json:
     ]
     known = [auroc for auroc in aurocs if auroc is not None]
     if len(known) < len(aurocs):
-        return {"value": None, "approximate": True, "reason": TOO_COARSE}
-    return {"value": float(np.mean(known)) if known else None, "approximate": True}
+        return Approximation(value=None, approximate=True, reason=TOO_COARSE)
+    return Approximation(value=float(np.mean(known)) if known else None, approximate=True)
 
 
 def cell_auroc(sites: Sequence[Cells], cases: Sequence[int]) -> float | None:

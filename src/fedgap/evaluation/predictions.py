@@ -50,15 +50,19 @@ def common_rows(record: StudyRecord) -> pd.DataFrame:
 def line_up(arm: ArmRecord, rows: pd.DataFrame, record: StudyRecord) -> ArmScores:
     ids = pd.Index(rows["id"])
     truth = _columns(rows, "y", record)
+    # Every fold's model scores all of an external site's rows, so there they are averaged and not joined.
+    outside = bool(record.external) and all(map(record.is_external, rows["site"].unique()))
     whole: list[Scores] = []
     by_site: dict[str, list[Scores]] = {}
     for seed in sorted({model.seed for model in arm.models}):
         models = sorted((m for m in arm.models if m.seed == seed), key=lambda m: (m.site or "", m.fold or ""))
         own = []
         for site in dict.fromkeys(model.site for model in models):
-            own.append(_join([model for model in models if model.site == site], arm.name, ids, truth, record))
-            if site is not None:
-                by_site.setdefault(site, []).append(own[-1])
+            folds = [model for model in models if model.site == site]
+            for joined in [[model] for model in folds] if outside else [folds]:
+                own.append(_join(joined, arm.name, ids, truth, record))
+                if site is not None:
+                    by_site.setdefault(site, []).append(own[-1])
         if any((scores.source < 0).any() for scores in own):
             own = [_join(turn, arm.name, ids, truth, record) for turn in _rotations(models)]
         for scores in own:

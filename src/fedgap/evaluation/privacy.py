@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator, Sequence
 
 from fedgap.errors import counted
-from fedgap.evaluation.measurement import Json
+from fedgap.evaluation.document import Facts, PrivacyFacts, Spent
 from fedgap.evaluation.records import ModelRecord
-from fedgap.evaluation.wording import Document, joined
+from fedgap.evaluation.wording import joined
 
 POOLED = "all sites pooled"
 NOT_COVERED = (
@@ -18,19 +18,19 @@ NOT_COVERED = (
 )
 
 
-def privacy_facts(models: Sequence[ModelRecord]) -> Json | None:
+def privacy_facts(models: Sequence[ModelRecord]) -> PrivacyFacts | None:
     """For each site, the guarantee of the model that spent most there."""
     spent = sorted((each for model in models for each in model.privacy), key=lambda each: each.epsilon)
     if not spent:
         return None
-    worst = {each.site or POOLED: each.model_dump(exclude={"site", "per"}) for each in spent}
-    return {
-        "per": spent[0].per,
-        "epsilon": spent[-1].epsilon,
-        "delta": max(each.delta for each in spent),
-        "by_site": dict(sorted(worst.items())),
-        "not_covered": list(NOT_COVERED),
-    }
+    worst = {each.site or POOLED: Spent(**each.model_dump(exclude={"site", "per"})) for each in spent}
+    return PrivacyFacts(
+        per=spent[0].per,
+        epsilon=spent[-1].epsilon,
+        delta=max(each.delta for each in spent),
+        by_site=dict(sorted(worst.items())),
+        not_covered=list(NOT_COVERED),
+    )
 
 
 def epsilon_text(epsilon: float) -> str:
@@ -38,18 +38,18 @@ def epsilon_text(epsilon: float) -> str:
     return f"{math.ceil(round(epsilon * 100, 9)) / 100:.2f}"
 
 
-def privacy_notice(document: Document) -> str:
+def privacy_notice(facts: Facts) -> str:
     """Empty without a private arm."""
-    sentences = list(_guarantees(document))
+    sentences = list(_guarantees(facts))
     limits = f"This holds for the training rows in the weights of one model. Not covered: {'; '.join(NOT_COVERED)}."
     return " ".join([*sentences, limits]) if sentences else ""
 
 
-def _guarantees(document: Document) -> Iterator[str]:
-    for name, arm in document["arms"].items():
-        if facts := arm.get("privacy"):
-            sites = [f"{epsilon_text(found['epsilon'])} ({site})" for site, found in facts["by_site"].items()]
+def _guarantees(facts: Facts) -> Iterator[str]:
+    for name, arm in facts.arms.items():
+        if spent := arm.privacy:
+            sites = [f"{epsilon_text(found.epsilon)} ({site})" for site, found in spent.by_site.items()]
             if len(sites) > 8:
-                sites = [f"at most {epsilon_text(facts['epsilon'])} at each of {counted(len(sites), 'site')}"]
-            weaker = ", so a patient with several rows is protected less" if facts["per"] == "sample" else ""
-            yield f"{name}: epsilon {joined(sites)} with delta {facts['delta']:g}, per {facts['per']}{weaker}."
+                sites = [f"at most {epsilon_text(spent.epsilon)} at each of {counted(len(sites), 'site')}"]
+            weaker = ", so a patient with several rows is protected less" if spent.per == "sample" else ""
+            yield f"{name}: epsilon {joined(sites)} with delta {spent.delta:g}, per {spent.per}{weaker}."

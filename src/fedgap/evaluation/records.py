@@ -19,7 +19,10 @@ import pandas as pd
 from fedgap.config.comparison import Aggregate, Comparison, Level
 from fedgap.config.privacy import Guarantee
 from fedgap.config.training import TaskName
+from fedgap.evaluation.document import ArmKind, Design, RateSearch
 from fedgap.findings import Finding
+
+Control = Literal["reshuffled", "fewer_steps", "tuned"]
 
 
 def threshold_key(level: Level, aggregate: Aggregate) -> str:
@@ -36,6 +39,8 @@ class Cost:
     seconds: float = 0.0
     bytes_sent: int = 0
     """Bytes of tensors between server and sites, in both directions."""
+    steps_in_sequence: float | None = None
+    """In a federation, the steps behind the final weights, if they were counted."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +68,8 @@ class ModelRecord:
     """Where the model is registered or was loaded from, such as `models:/ich-central/3`."""
     privacy: tuple[Guarantee, ...] = ()
     """By site, if it was trained with differential privacy."""
+    batch_norm: tuple[float, float] | None = None
+    """The loss on some training rows, with BatchNorm's statistics as kept and as recomputed."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +79,7 @@ class ArmRecord:
     name: str
     models: tuple[ModelRecord, ...]
     """Whole seeds only: a seed with a failed site or fold is left out. Empty if every seed failed."""
-    kind: Literal["central", "local", "federated", "external"] = "external"
+    kind: ArmKind = "external"
     """`external`: a table or model whose training is not known."""
     true_seeds: bool = False
     """For an external arm: whether its models' seeds are those they were trained with, and so pair with others'."""
@@ -85,7 +92,11 @@ class ArmRecord:
     train_on: tuple[str, ...] = ()
     """The sites that it trained on, if not all."""
     control_for: str | None = None
-    """The federated arm that this one repeats with training patients reshuffled between sites."""
+    """The arm whose gap this one helps to explain."""
+    control: Control = "reshuffled"
+    """With `control_for`: how it differs from that arm."""
+    lr: float | Literal["auto"] | None = None
+    searches: tuple[RateSearch, ...] = ()
     failures: tuple[str, ...] = ()
     """One sentence for each run that failed."""
 
@@ -115,7 +126,7 @@ class StudyRecord:
     task: TaskName = "multilabel"
     rows: Literal["test", "validation"] = "test"
     """`validation` for a pilot."""
-    design: Literal["holdout", "folds", "leave_one_site_out"] = "holdout"
+    design: Design = "holdout"
     label_level: Literal["sample", "exam"] = "sample"
     subgroups: tuple[str, ...] = ()
     simulated_sites: str | None = None
@@ -134,3 +145,10 @@ class StudyRecord:
     """Versions, fingerprints and the like, by caption."""
     threshold_rule: str = "fixed on validation rows"
     """Where the thresholds came from, as it completes "Thresholds were ..."."""
+    external: tuple[str, ...] = ()
+    """The sites that are reported apart from the headline, in any letter case."""
+    silent_sites: Mapping[str, int] = field(default_factory=dict)
+    """The sites of a federation that gave no scores, each with the most patients that it can have had to score."""
+
+    def is_external(self, site: str) -> bool:
+        return site.casefold() in {name.casefold() for name in self.external}

@@ -1,26 +1,28 @@
 """The results of a study or comparison: what results.json holds, and the ways to show it."""
 
-import copy
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
 import pandas as pd
+from pydantic import ValidationError
 
 from fedgap.errors import InputError
+from fedgap.evaluation.document import Document
 from fedgap.evaluation.report.terminal import terminal_text
-from fedgap.evaluation.wording import Document
 from fedgap.files import write_json
 
 FORMAT = 1
+_FIRST = ("format", "name", "complete", "verdict", "notices", "warnings")
 
 
 class Results:
     """Aggregates only: no row, id or file path."""
 
-    def __init__(self, document: Document, folder: Path | None = None) -> None:
-        self._document = document
+    def __init__(self, document: Document | Mapping[str, Any], folder: Path | None = None) -> None:
+        self._document = Document.model_validate(document)
         self.folder = folder
         """Where these results were last saved or loaded from."""
 
@@ -36,47 +38,50 @@ class Results:
             raise InputError(f"{path} is not JSON ({error}). Run the command that wrote it again.") from None
         if isinstance(document, dict) and isinstance(document.get("format"), int) and document["format"] > FORMAT:
             raise InputError(f"{path} was written by a newer fedgap. Upgrade fedgap to open it.")
-        if not isinstance(document, dict) or not {"format", "arms", "comparisons", "settings"} <= document.keys():
-            raise InputError(f"{path} does not hold fedgap's results. Name the output folder of a finished command.")
-        return cls(document, path.parent)
+        try:
+            return cls(document, path.parent)
+        except ValidationError:
+            fix = "Name the output folder of a finished command."
+            raise InputError(f"{path} does not hold fedgap's results. {fix}") from None
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write results.json, report.html, figures/*.svg and tables/*.csv and *.tex."""
         # Imported late: matplotlib takes a second, and printing results does not need it.
         from fedgap.evaluation.report.export import write_report
 
-        write_json(Path(folder) / "results.json", self._document)
+        write_json(Path(folder) / "results.json", self.to_dict())
         write_report(self._document, Path(folder))
         self.folder = Path(folder)
 
     def to_dict(self) -> dict[str, Any]:
         """Exactly what results.json holds."""
-        return copy.deepcopy(dict(self._document))
+        keys = self._document.model_dump(mode="json", exclude_unset=True)
+        return {key: keys[key] for key in _FIRST} | keys
 
     @property
     def complete(self) -> bool:
         """False if any run failed."""
-        return bool(self._document["complete"])
+        return self._document.complete
 
     @property
     def verdict(self) -> str:
         """The verdict in plain sentences, a line for each comparison, then any labels such as 'Synthetic data'."""
-        labels = [f"{notice['label']}." for notice in self._document["notices"]]
-        return "\n".join([*self._document["verdict"], *([" ".join(labels)] if labels else [])])
+        labels = [f"{notice.label}." for notice in self._document.notices]
+        return "\n".join([*self._document.verdict, *([" ".join(labels)] if labels else [])])
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        return tuple(self._document["warnings"])
+        return tuple(self._document.warnings)
 
     @property
     def arms(self) -> pd.DataFrame:
         """A row for each arm: the verdict's metric with its interval, then every metric on the whole test set."""
         rows = {
-            name: {"kind": arm["kind"], "seeds": len(arm["seeds"])}
-            | {key: arm["headline"][key] for key in ("value", "low", "high")}
-            | {metric: entry["value"] for metric, entry in arm["metrics"].items()}
-            | {"unmatched": bool(arm["unmatched"])}
-            for name, arm in self._document["arms"].items()
+            name: {"kind": arm.kind, "seeds": len(arm.seeds)}
+            | arm.headline.model_dump(include={"value", "low", "high"})
+            | {metric: entry.value for metric, entry in arm.metrics.items()}
+            | {"unmatched": bool(arm.unmatched)}
+            for name, arm in self._document.arms.items()
         }
         frame = pd.DataFrame.from_dict(rows, orient="index").rename_axis("arm")
         return frame.astype(dict.fromkeys(frame.columns.drop(["kind", "seeds", "unmatched"]), float))
@@ -85,8 +90,8 @@ class Results:
     def comparisons(self) -> pd.DataFrame:
         """A row for each comparison."""
         numbers = ["margin", "difference", "low", "high"]
-        columns = ["arm", "baseline", "metric", *numbers, "verdict", "adjusted_verdict", "unmatched"]
-        frame = pd.DataFrame(self._document["comparisons"], columns=columns)
+        columns = ["arm", "baseline", "metric", *numbers, "verdict", "adjusted_verdict", "unmatched", "reason"]
+        frame = pd.DataFrame(map(dict, self._document.comparisons), columns=columns)
         return frame.astype(dict.fromkeys(numbers, float) | {"unmatched": bool})
 
     def __str__(self) -> str:

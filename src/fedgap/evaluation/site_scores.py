@@ -8,10 +8,10 @@ from scipy import special
 
 from fedgap.config.base import Settings
 from fedgap.evaluation.cases import Cases, Floats, Ints, Undefined
-from fedgap.evaluation.estimates import Outcome, Scored, scored, support
-from fedgap.evaluation.intervals import Estimate
+from fedgap.evaluation.estimates import Outcome, Scored, filled, scored, support
+from fedgap.evaluation.intervals import Estimate, third_moment
 from fedgap.evaluation.judge import bench_for
-from fedgap.evaluation.measurement import BREAKDOWN_RESAMPLES, Bench
+from fedgap.evaluation.measurement import BREAKDOWN_RESAMPLES, Bench, own_models
 from fedgap.evaluation.plan import plan_for
 from fedgap.evaluation.predictions import ArmScores, common_rows, line_up
 from fedgap.evaluation.records import StudyRecord
@@ -30,6 +30,14 @@ class Figures(Settings):
     """The reason, by arm."""
     patients: int = 0
     cases: int = 0
+    counted: int = 0
+    rarer: int = 0
+    """0 where they are fewer than the site's minimum."""
+    step: dict[str, float] = Field(default_factory=dict)
+    bias: dict[str, float] = Field(default_factory=dict)
+    """Both by arm, as in `Estimate`."""
+    thirds: dict[str, dict[str, float]] = Field(default_factory=dict)
+    """The third moment of one arm's mean less another's, which gives the skew of their difference."""
 
 
 class Cells(Settings):
@@ -56,6 +64,11 @@ class SiteScores(Settings):
     """By arm, model and label."""
 
 
+def own_key(arm: str) -> str:
+    """Under this, a site tells of its own models of a local arm, as if they were an arm."""
+    return f"{arm} (own site)"
+
+
 def site_scores(record: StudyRecord, min_cell: int) -> SiteScores | None:
     """`record` holds one site's rows. None if it has fewer than `min_cell` patients."""
     plan, rows = plan_for(record), common_rows(record)
@@ -65,7 +78,8 @@ def site_scores(record: StudyRecord, min_cell: int) -> SiteScores | None:
     arms = {arm.name: line_up(arm, rows, record) for arm in record.arms if arm.models}
     whole = {name: scored(arm, bench.units) for name, arm in arms.items()}
     fewer = min(plan.resamples, BREAKDOWN_RESAMPLES)
-    metrics = _sheet(whole, plan.label, bench, plan.resamples, min_cell)
+    own = {own_key(name): scores for name, arm in arms.items() for scores in own_models(arm, bench).values()}
+    metrics = _sheet(whole | own, plan.label, bench, plan.resamples, min_cell)
     first = next(iter(whole.values())).models[0]
     tellable = record.task != "multiclass" and support("auroc", first, 0)[0] >= min_cell
     binned = {"multilabel": [0], "multiclass": range(len(record.labels)), "segmentation": []}[record.task]
@@ -101,29 +115,35 @@ def _sheet(
     arms: Mapping[str, Scored], label: int | None, bench: Bench, resamples: int, min_cell: int
 ) -> dict[str, Figures]:
     first, names = next(iter(arms.values())).models[0], bench.plan.metrics
-    tellable = [name for name in names if support(name, first, label)[0] >= min_cell]
-    found = {arm: part.estimates(tellable, label, bench.bootstrap, resamples) for arm, part in arms.items()}
-    withheld = Figures(undefined=dict.fromkeys(arms, f"withheld, since it rests on fewer than {min_cell} patients"))
+    found = {arm: part.estimates(names, label, bench.bootstrap, resamples) for arm, part in arms.items()}
     return {
-        name: _figures({arm: sheet[name] for arm, sheet in found.items()}) if name in tellable else withheld
+        name: figures_of({arm: sheet[name] for arm, sheet in found.items()}, support(name, first, label)[0], min_cell)
         for name in names
     }
 
 
-def _figures(outcomes: Mapping[str, Outcome]) -> Figures:
+def figures_of(outcomes: Mapping[str, Outcome], patients: int, min_cell: int) -> Figures:
+    """What a site tells of one metric, which rests on so many `patients`."""
+    if patients < min_cell:
+        return Figures(undefined=dict.fromkeys(outcomes, f"withheld, since it rests on fewer than {min_cell} patients"))
     undefined = {arm: str(outcome) for arm, outcome in outcomes.items() if isinstance(outcome, Undefined)}
     estimates = {arm: outcome for arm, outcome in outcomes.items() if isinstance(outcome, Estimate)}
     if not estimates:
         return Figures(undefined=undefined)
     first = next(iter(estimates.values()))
-    # As in `over_sites`: a resample without the rarer class keeps the observed value.
-    draws = np.concatenate([np.where(np.isnan(e.draws), e.values[:, None], e.draws) for e in estimates.values()])
+    draws = np.concatenate([filled(estimate) for estimate in estimates.values()])
+    means = {arm: filled(estimate).mean(axis=0) for arm, estimate in estimates.items()}
     return Figures(
         values={arm: estimate.values.tolist() for arm, estimate in estimates.items()},
         covariance=(np.atleast_2d(np.cov(draws)) * first.inflation).tolist(),
         undefined=undefined,
         patients=first.patients,
         cases=first.cases,
+        counted=first.counted,
+        rarer=first.rarer if first.rarer >= min_cell else 0,
+        step={arm: estimate.step for arm, estimate in estimates.items() if estimate.step},
+        bias={arm: estimate.bias for arm, estimate in estimates.items() if estimate.bias},
+        thirds={arm: {other: third_moment(means[arm] - means[other]) for other in means} for arm in means},
     )
 
 

@@ -47,6 +47,27 @@ def value(metric: str, cases: Cases, label: int | None = 0) -> float:
     return float(statistic(metric, as_one, label)(np.ones((1, 1)))[0])
 
 
+def surprise_if_wrong(cases: Cases, label: int | None) -> float:
+    """The mean log loss, were each case of the class that the model thinks least likely."""
+    least = cases.score.min(axis=1) if label is None else np.minimum(cases.score[:, label], 1 - cases.score[:, label])
+    return float(_surprise(least).mean())
+
+
+def calibration_noise(cases: Cases, label: int | None) -> Statistic:
+    """How far a resample's bins stray from their mean. Its mean bounds what noise adds to a calibration error."""
+    if label is None:
+        cases = cases.with_a_class()
+        excess, sizes = _excess_by_bin(_top_is_right(cases), cases.score.max(axis=1), cases.patient, cases)
+    else:
+        excess, sizes = _excess_by_bin(*cases.binary(label), cases)
+
+    def noise(counts: Floats) -> Floats:
+        shares = (excess @ counts) / np.maximum(sizes @ counts, 1e-12)
+        return np.asarray(np.abs(shares - shares.mean(axis=1, keepdims=True)).sum(axis=0))
+
+    return noise
+
+
 def mean_of(parts: Sequence[Statistic]) -> Statistic:
     return parts[0] if len(parts) == 1 else lambda counts: np.mean([part(counts) for part in parts], axis=0)
 
@@ -142,10 +163,15 @@ def _calibration_error(cases: Cases, label: int) -> Statistic:
 
 
 def _binned_error(positive: Mask, score: Floats, patient: Ints, cases: Cases) -> Statistic:
+    excess, sizes = _excess_by_bin(positive, score, patient, cases)
+    return lambda counts: _ratio(np.abs(excess @ counts).sum(axis=0), sizes @ counts)
+
+
+def _excess_by_bin(positive: Mask, score: Floats, patient: Ints, cases: Cases) -> tuple[sparse.csr_array, Floats]:
+    """Scores less labels, by bin and patient; and each patient's cases."""
     bins = calibration_bin(_probabilities(cases, score))
     excess = _tally(bins, patient, (CALIBRATION_BINS, cases.patients), score - positive)
-    sizes = np.bincount(patient, minlength=cases.patients).astype(float)
-    return lambda counts: _ratio(np.abs(excess @ counts).sum(axis=0), sizes @ counts)
+    return excess, np.bincount(patient, minlength=cases.patients).astype(float)
 
 
 def _overlap(formula: Callable[[Floats, Floats], Floats]) -> Callable[[Cases, int], Statistic]:

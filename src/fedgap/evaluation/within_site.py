@@ -4,52 +4,84 @@ Sites are independent, and each gives the covariance of its values. From that, n
 covariance stand in for the site's resamples, so that intervals and verdicts come from the same code as with rows.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from fedgap.evaluation.cases import Floats, Undefined
 from fedgap.evaluation.comparisons import comparisons
-from fedgap.evaluation.estimates import Outcome, Scored
-from fedgap.evaluation.intervals import Estimate
-from fedgap.evaluation.judge import data_facts, measures, results_of
-from fedgap.evaluation.measurement import Json, Measurement, entry, site_scopes
+from fedgap.evaluation.document import Counts, Curves, Measures, SiteModel, Size, given
+from fedgap.evaluation.estimates import Outcome, Scored, weighted_mean
+from fedgap.evaluation.grounds import TestSet
+from fedgap.evaluation.intervals import Estimate, Told
+from fedgap.evaluation.judge import Assessment, measures, results_of
+from fedgap.evaluation.measurement import Measurement, entry, site_scopes
 from fedgap.evaluation.metrics import METRICS
 from fedgap.evaluation.plan import Plan, plan_for
 from fedgap.evaluation.pooled_auroc import pooled_auroc
 from fedgap.evaluation.predictions import ArmScores
+from fedgap.evaluation.prevalence import differs
 from fedgap.evaluation.records import ArmRecord, StudyRecord
 from fedgap.evaluation.results import Results
-from fedgap.evaluation.site_scores import Figures, SiteScores
+from fedgap.evaluation.site_scores import Figures, SiteScores, own_key
 
 
 def judge_within_sites(record: StudyRecord, sites: Mapping[str, SiteScores]) -> Results:
     """The record's tables are not read."""
-    plan, sites = plan_for(record), dict(sorted(sites.items()))
+    plan = plan_for(record)
     plan = replace(plan, scope="within_site") if plan.scope == "pooled" else plan
-    finished = [arm for arm in record.arms if arm.models and sites]
-    noise = _noise(list(sites), sum(len({model.seed for model in arm.models}) for arm in finished), record)
-    measured = {arm.name: _Arm(arm, sites, noise).measure(record, plan) for arm in finished}
+
+    def assess(part: StudyRecord, kept: Collection[str] | None) -> Assessment:
+        return _assess(part, plan, {site: sites[site] for site in sorted(sites if kept is None else kept)})
+
+    return results_of(record, plan, sites, assess)
+
+
+def _assess(record: StudyRecord, plan: Plan, sites: Mapping[str, SiteScores]) -> Assessment:
+    measured = measure_within_sites(record, plan, sites)
     found = {
-        name: measures(arm)
-        | {"site_models": _site_models(name, sites), "curves": {}, "pooled_auroc": pooled_auroc(name, sites)}
+        name: Measures(
+            **given(measures(arm, _site_models(name, sites), Curves())), pooled_auroc=pooled_auroc(name, sites)
+        )
         for name, arm in measured.items()
     }
     sizes = {
-        site: scores.model_dump(include={"cases", "patients", "positives"}) for site, scores in sites.items() if found
+        site: Size(cases=s.cases, patients=s.patients, positives=s.positives) for site, s in sites.items() if found
     }
-    positives = [size["positives"] for size in sizes.values()]
-    data = data_facts(record, None) | {
-        "within_site": True,
-        "rows": sum(scores.rows for scores in sites.values()),
-        **{key: sum(size[key] for size in sizes.values()) for key in ("cases", "patients")},
-        "positives": None if None in positives else sum(positives),
-        "unlabelled": 0,
-        "sites": sizes,
-    }
-    pairs = comparisons(measured, plan, sum(size["patients"] for size in sizes.values()))
-    return results_of(record, plan, measured, found, pairs, data, strata=len(sites))
+    positives = [size.positives for size in sizes.values() if size.positives is not None]
+    counts = Counts(
+        within_site=True,
+        rows=sum(scores.rows for scores in sites.values()),
+        cases=sum(size.cases for size in sizes.values()),
+        patients=sum(size.patients for size in sizes.values()),
+        positives=sum(positives) if len(positives) == len(sizes) else None,
+        unlabelled=0,
+        sites=sizes,
+        subgroups={},
+    )
+    return Assessment(
+        measured, found, comparisons(measured, plan, test_set_of(record, plan, sites)), counts, len(sites)
+    )
+
+
+def measure_within_sites(record: StudyRecord, plan: Plan, sites: Mapping[str, SiteScores]) -> dict[str, Measurement]:
+    finished = [arm for arm in record.arms if arm.models and sites]
+    told = (len(figures.covariance) for scores in sites.values() for figures in scores.metrics.values())
+    noise = _noise(list(sites), max(told, default=0), record)
+    return {arm.name: _Arm(arm, sites, noise).measure(record, plan) for arm in finished}
+
+
+def test_set_of(record: StudyRecord, plan: Plan, sites: Mapping[str, SiteScores]) -> TestSet:
+    patients = {site: scores.patients for site, scores in sites.items()} | dict(record.silent_sites)
+    table = np.array([[s.positives, s.cases - s.positives] for s in sites.values() if s.positives is not None], float)
+    metric = METRICS[plan.metric]
+    # Within one site these reward no knowledge of its prevalence. The others do, and without rows that stays in.
+    neutral = metric.segmentation or metric.kind == "ranking" or plan.metric in ("sensitivity", "specificity")
+    if neutral or len(sites) < 2 or (len(table) == len(sites) and not differs(table)):
+        return TestSet(patients)
+    why = Undefined(f"without the sites' rows that cannot be taken out of the {metric.title}, unlike the AUROC")
+    return TestSet(patients, lambda _: why)
 
 
 def _noise(sites: Sequence[str], values: int, record: StudyRecord) -> dict[str, Floats]:
@@ -93,13 +125,18 @@ class _Arm:
             },
             by_subgroup={},
             headline=headline,
+            at_own_site={
+                site: self._outcome(site, plan.metric, figures, key)
+                for site, scores in self.sites.items()
+                if (key := own_key(self.arm.name))
+                in (figures := scores.metrics[plan.metric]).values | figures.undefined
+            },
         )
 
     def _sheet(self, site: str, figures: Mapping[str, Figures]) -> dict[str, Outcome]:
-        return {metric: self._outcome(site, metric, each) for metric, each in figures.items()}
+        return {metric: self._outcome(site, metric, each, self.arm.name) for metric, each in figures.items()}
 
-    def _outcome(self, site: str, metric: str, figures: Figures) -> Outcome:
-        name = self.arm.name
+    def _outcome(self, site: str, metric: str, figures: Figures, name: str) -> Outcome:
         if name not in figures.values:
             return Undefined(figures.undefined[name])
         scales, axes = np.linalg.eigh(np.array(figures.covariance))
@@ -108,7 +145,19 @@ class _Arm:
         own = np.array([arm == name for arm, values in figures.values.items() for _ in values])
         values = np.array(figures.values[name])
         draws = values[:, None] + (axes[own] * np.sqrt(scales)) @ self.noise[site][: len(scales)]
-        return Estimate(METRICS[metric], values, draws, figures.patients, figures.cases, seeds=self.seeds)
+        return Estimate(
+            METRICS[metric],
+            values,
+            draws,
+            figures.patients,
+            figures.cases,
+            seeds=self.seeds,
+            counted=figures.counted,
+            rarer=figures.rarer,
+            step=figures.step.get(name, 0.0),
+            bias=figures.bias.get(name, 0.0),
+            told=Told(name, figures.thirds[name]),
+        )
 
     def _mean(self, figures: Mapping[str, Mapping[str, Figures]]) -> dict[str, Outcome]:
         sheets = {site: self._sheet(site, each) for site, each in figures.items()}
@@ -118,26 +167,19 @@ class _Arm:
 
 
 def _weighted(outcomes: Sequence[Outcome], weights: Sequence[int]) -> Outcome:
-    known = [outcome for outcome in outcomes if isinstance(outcome, Estimate)]
+    known = [
+        (outcome, weight) for outcome, weight in zip(outcomes, weights, strict=True) if isinstance(outcome, Estimate)
+    ]
     if not known:
         return Undefined(f"undefined at every site ({outcomes[0]})")
-    shares = np.array([w for w, outcome in zip(weights, outcomes, strict=True) if isinstance(outcome, Estimate)], float)
-    shares /= shares.sum()
-    return replace(
-        known[0],
-        values=shares @ np.array([site.values for site in known]),
-        draws=np.tensordot(shares, np.array([site.draws for site in known]), 1),
-        # Kish's effective number, which is the plain sum where each site's share matches its patients.
-        patients=round(1 / (shares**2 / [site.patients for site in known]).sum()),
-        cases=round(1 / (shares**2 / [site.cases for site in known]).sum()),
-    )
+    return weighted_mean([outcome for outcome, _ in known], [weight for _, weight in known])
 
 
-def _site_models(arm: str, sites: Mapping[str, SiteScores]) -> Json:
+def _site_models(arm: str, sites: Mapping[str, SiteScores]) -> dict[str, SiteModel]:
     matrix = {}
     for owner in sorted({owner for scores in sites.values() for owner in scores.site_models.get(arm, {})}):
         told = {site: s.site_models[arm][owner] for site, s in sites.items() if owner in s.site_models[arm]}
         mean = float(np.average(list(told.values()), weights=[sites[site].patients for site in told]))
         absent = Undefined("withheld by the site, or its model trained on these rows")
-        matrix[owner] = {"pooled": entry(mean), "by_site": {site: entry(told.get(site, absent)) for site in sites}}
+        matrix[owner] = SiteModel(pooled=entry(mean), by_site={site: entry(told.get(site, absent)) for site in sites})
     return matrix

@@ -1,13 +1,10 @@
 """How numbers and terms are written, the same in the terminal, the report and its exports."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from fedgap.errors import counted
+from fedgap.evaluation.document import Arm, Difference, Document, Entry, Facts, Pair
 from fedgap.evaluation.metrics import METRICS, metrics_for
-
-Document = Mapping[str, Any]
-"""results.json, or a part of it."""
 
 UNITS = {"sample": "sample", "exam": "examination", "patient": "patient"}
 
@@ -17,26 +14,25 @@ def number(value: float, digits: int = 3, signed: bool = False) -> str:
     return text.lstrip("+-") if float(text) == 0 else text
 
 
-def with_interval(entry: Document, digits: int = 3) -> str:
+def with_interval(entry: Entry | Difference, digits: int = 3) -> str:
     """'0.870 (0.830 to 0.910)' for a metric, and the same with signs for a difference."""
-    signed = "difference" in entry
-    value = entry["difference" if signed else "value"]
+    signed, value = isinstance(entry, Difference), entry.value
     if value is None:
         return "undefined"
-    if entry["low"] is None:
+    if entry.low is None or entry.high is None:
         return number(value, digits, signed)
-    return f"{number(value, digits, signed)} ({bounds(entry['low'], entry['high'], digits, signed)})"
+    return f"{number(value, digits, signed)} ({bounds(entry.low, entry.high, digits, signed)})"
 
 
 def bounds(low: float, high: float, digits: int = 3, signed: bool = True) -> str:
     return f"{number(low, digits, signed)} to {number(high, digits, signed)}"
 
 
-def digits_for(comparison: Document) -> int:
+def digits_for(comparison: Pair) -> int:
     """Three decimals, or more if rounding would put an end of the interval on zero or on the margin."""
-    ends = [abs(end) for end in (comparison["low"], comparison["high"]) if end]
+    ends = [abs(end) for end in (comparison.low, comparison.high) if end]
     for digits in (3, 4, 5):
-        if all(round(end, digits) not in (0, comparison.get("margin")) for end in ends):
+        if all(round(end, digits) not in (0, comparison.margin) for end in ends):
             return digits
     return 6
 
@@ -53,50 +49,55 @@ def joined(words: Sequence[str]) -> str:
     return f"{', '.join(words[:-1])} and {words[-1]}" if len(words) > 1 else "".join(words)
 
 
-def metric_title(document: Document) -> str:
-    return METRICS[document["settings"]["metric"]].title
+def metric_title(facts: Facts) -> str:
+    return METRICS[facts.settings.metric].title
 
 
-def headline_title(document: Document) -> str:
+def headline_title(facts: Facts) -> str:
     """The verdict's metric with its scope: 'AUROC', 'worst-site AUROC'."""
     scopes = {"pooled": "", "within_site": "within-site ", "site_mean": "site-mean ", "worst_site": "worst-site "}
-    return scopes[document["settings"]["scope"]] + metric_title(document)
+    return scopes[facts.settings.scope] + metric_title(facts)
 
 
-def scored_on(document: Document) -> str:
+def scored_on(facts: Facts) -> str:
     """What was scored: 'label any, by examination (maximum over slices), on 412 examinations of 380 test patients'."""
-    data, settings = document["data"], document["settings"]
-    what = f"{len(data['labels'])} classes" if data["task"] == "multiclass" else f"label {data['labels'][0]}"
-    if settings["metric"] == "weighted_log_loss":
-        what = f"all {len(data['labels'])} labels"
-    people = counted(data["patients"], f"{data['split']} patient")
-    if data["cases"] != data["patients"]:
-        people = f"{counted(data['cases'], UNITS[settings['level']])} of {people}"
-    rule = f", each scored by {aggregation(document)}" if data["cases"] != data["rows"] else ""
-    design = {"holdout": "", "folds": ", out of fold", "leave_one_site_out": ", leaving one site out"}[data["design"]]
+    data, settings = facts.data, facts.settings
+    what = f"{len(data.labels)} classes" if data.task == "multiclass" else f"label {data.labels[0]}"
+    if settings.metric == "weighted_log_loss":
+        what = f"all {len(data.labels)} labels"
+    people = counted(data.patients, f"{data.split} patient")
+    if data.cases != data.patients:
+        people = f"{counted(data.cases, UNITS[settings.level])} of {people}"
+    rule = f", each scored by {aggregation(facts)}" if data.cases != data.rows else ""
+    design = {"holdout": "", "folds": ", out of fold", "leave_one_site_out": ", leaving one site out"}[data.design]
     return f"{what}, on {people}{rule}{design}"
 
 
-def aggregation(document: Document) -> str:
-    if document["data"]["task"] == "segmentation":
+def aggregation(facts: Facts) -> str:
+    if facts.data.task == "segmentation":
         return "all its voxels"
-    return f"the {'maximum' if document['settings']['aggregate'] == 'max' else 'mean'} over its rows"
+    return f"the {'maximum' if facts.settings.aggregate == 'max' else 'mean'} over its rows"
 
 
-def arm_title(document: Document, name: str) -> str:
-    arm = document["arms"][name]
-    marks = ["unmatched"] if arm["unmatched"] else []
-    marks += ["control"] if arm["control_for"] and "control" not in name else []
+def arm_title(facts: Facts, name: str) -> str:
+    arm = facts.arms[name]
+    marks = ["unmatched"] if arm.unmatched else []
+    marks += ["control"] if arm.control_for and "control" not in name else []
     return f"{name} ({', '.join(marks)})" if marks else name
 
 
-def pair_title(comparison: Document) -> str:
-    return f"{comparison['arm']} vs {comparison['baseline']}{' (unmatched)' if comparison['unmatched'] else ''}"
+def pair_title(comparison: Pair) -> str:
+    return f"{comparison.arm} vs {comparison.baseline}{' (unmatched)' if comparison.unmatched else ''}"
+
+
+def verdict_title(comparison: Pair) -> str:
+    withheld = comparison.reason and comparison.low is not None and comparison.verdict == "inconclusive"
+    return f"{comparison.verdict} (withheld)" if withheld else comparison.verdict
 
 
 def stamp(document: Document) -> str:
     """The short labels that every table and figure carries with it."""
-    return " ".join(f"{notice['label']}." for notice in document["notices"])
+    return " ".join(f"{notice.label}." for notice in document.notices)
 
 
 def printable(text: str) -> str:
@@ -104,12 +105,12 @@ def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
-def finished_arms(document: Document) -> dict[str, Document]:
-    return {name: arm for name, arm in document["arms"].items() if arm["seeds"]}
+def finished_arms(facts: Facts) -> dict[str, Arm]:
+    return {name: arm for name, arm in facts.arms.items() if arm.seeds}
 
 
-def metric_names(document: Document) -> tuple[str, ...]:
-    return metrics_for(document["data"]["task"], document["data"]["labels"])
+def metric_names(facts: Facts) -> tuple[str, ...]:
+    return metrics_for(facts.data.task, facts.data.labels)
 
 
 def metric_heading(metric: str) -> str:

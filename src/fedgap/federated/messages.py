@@ -13,9 +13,9 @@ from fedgap.config.privacy import Guarantee
 from fedgap.errors import RunError
 from fedgap.models.weights import Weights, copy_of, prefixed, under
 from fedgap.tasks.task import Floats
-from fedgap.training.recipe import Recipe
+from fedgap.training.recipe import NormCheck, Recipe
 
-Action = Literal["begin", "restore", "train", "validate", "save", "finish"]
+Action = Literal["begin", "restore", "train", "validate", "recompute", "measure", "save", "finish"]
 
 
 class Request(Settings):
@@ -47,10 +47,12 @@ class Reply(Settings):
     samples: int = 0
     steps: int = 0
     loss: float | None = 0.0
-    """Summed over rows. None if it is not finite."""
+    """Summed over rows; with `measure`, their mean. None if it is not finite."""
     first_loss: float = 0.0
     lr: float = 0.0
     privacy: Guarantee | None = None
+    batch_norm: NormCheck | None = None
+    """With `finish`, from a site that ends with a model of its own."""
 
 
 Header = TypeVar("Header", Request, Reply)
@@ -63,7 +65,7 @@ class Message(Generic[Header]):
     """Empty in a request when the site already has them."""
     counts: Mapping[str, Floats] = field(default_factory=dict)
     extras: Weights = field(default_factory=dict)
-    """A strategy's own tensors, such as SCAFFOLD's control variates."""
+    """A strategy's own tensors, such as SCAFFOLD's control variates. Or BatchNorm's recomputed statistics."""
 
     def to_bytes(self) -> bytes:
         header = torch.frombuffer(bytearray(self.header.model_dump_json().encode()), dtype=torch.uint8)

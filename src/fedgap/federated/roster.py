@@ -55,7 +55,7 @@ class Roster:
             for text in reply.header.warnings:
                 self._warn(f"site {site!r}: {text}")
             if weights is not None:
-                self._held[site] = weights if request.action == "validate" else None
+                self._held[site] = weights if request.action in ("validate", "recompute", "measure") else None
             if reply.header.privacy:
                 self.guarantees[site] = reply.header.privacy.model_copy(update={"site": site})
             self._bytes += sum(map(size_in_bytes, (sent, message.extras, reply.weights, reply.extras)))

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from torch import Tensor
 
@@ -18,11 +18,12 @@ from fedgap.federated.strategies.loading import strategy_of
 from fedgap.federated.strategies.strategy import ServerRound, Update
 from fedgap.models.weights import Weights, copy_of, prefixed, under
 from fedgap.tasks.task import Floats
+from fedgap.training.batch_norm import pooled
 from fedgap.training.checkpoints import Checkpoint, read_checkpoints, write_checkpoint
 from fedgap.training.curves import Curves
 from fedgap.training.events import Event, Listener
 from fedgap.training.finishing import finish_run
-from fedgap.training.recipe import Effort, History, RunSpec
+from fedgap.training.recipe import Effort, History, NormCheck, RunSpec
 from fedgap.training.stopping import Stopped, stop_requested
 from fedgap.training.validation import ValidationSums
 
@@ -66,11 +67,12 @@ class _Rounds:
         self.strategy = strategy_of(self.arm, run.origin.arm)
         self.roster = Roster(run, federation, initial, self._warn)
         self.rounds = round_count(self.arm, run.recipe.training.epochs)
-        self.initial, self.curves, self.effort = initial, Curves(run, listen), Effort()
+        self.initial, self.curves, self.effort = initial, Curves(run, listen), Effort(steps_in_sequence=0)
         self.weights: Weights = {}
         """Without the tensors that sites keep."""
         self.state: dict[str, Tensor] = {}
         self.first_loss = 0.0
+        self.has_statistics = any(name.endswith(".running_mean") for name in initial)
         self.attendance = Attendance()
 
     def train(self) -> None:
@@ -95,6 +97,8 @@ class _Rounds:
         reports = self._train_sites(number)
         samples, rows = sum(report.samples for report in reports), sum(report.rows for report in reports)
         speed = samples / (time.monotonic() - started)
+        if self.run.recipe.training.recompute_batch_norm and self.has_statistics:
+            self.weights = {**self.weights, **self._recomputed(self.weights, number)}
         validation = self._validate(number) if any(member.validation_rows for member in members.values()) else None
         steps = sum(report.steps for report in reports)
         self.effort = self.effort.plus(samples, steps, time.monotonic() - started, self.roster.collect_bytes())
@@ -121,14 +125,17 @@ class _Rounds:
             weights: Weights, extras: Weights | None = None, sites: Sequence[str] | None = None
         ) -> Iterator[Update]:
             request, asked = self._request("train", number), drawn if sites is None else sites
+            steps: dict[str, int] = {}
             for site, reply in roster.ask(request, asked, weights, extras):
                 check_update(site, reply.weights, self.weights)
                 # An extra that is named after a tensor of the model must be shaped like it.
                 check_update(site, reply.extras, {key: self.weights.get(key, own) for key, own in reply.extras.items()})
                 reports.append(reply.header)
+                steps[site] = reply.header.steps
                 if number == 1 and weights is self.weights:
                     untrained.append(reply.header)
                 yield Update(site, roster.weight(site), reply.weights, reply.extras)
+            self.effort = self.effort.plus(in_sequence=self._mean(steps))
             for site in roster.absent.intersection(asked):
                 self.attendance.missed.setdefault(site, []).append(number)
 
@@ -159,6 +166,29 @@ class _Rounds:
             raise RunError(f"no site with validation rows answered in round {number}.")
         return self.attendance.total(sums)
 
+    def _recomputed(self, weights: Weights, number: int) -> dict[str, Tensor]:
+        """BatchNorm's statistics for these weights, over all sites' rows."""
+        sites: list[tuple[Weights, float]] = []
+        for site, reply in self.roster.ask(self._request("recompute", number), self.run.sites, weights):
+            if reply.extras:
+                shaped = sites[0][0] if sites else reply.extras
+                check_update(site, reply.extras, {name: weights[name] for name in shaped if name in weights})
+                sites.append((reply.extras, self.roster.members[site].rows))
+        return pooled(sites)
+
+    def _check_statistics(self, weights: Weights) -> NormCheck | None:
+        def loss(statistics: Weights) -> float:
+            replies = self.roster.ask(self._request("measure", self.rounds + 1), self.run.sites, weights, statistics)
+            return self._mean({site: math.nan if r.header.loss is None else r.header.loss for site, r in replies})
+
+        statistics = self._recomputed(weights, self.rounds + 1)
+        return NormCheck.of(loss({}), loss(statistics)) if statistics else None
+
+    def _mean(self, by_site: Mapping[str, float]) -> float:
+        """With each site counted as in an average of weights."""
+        total = sum(map(self.roster.weight, by_site))
+        return sum(value * self.roster.weight(site) for site, value in by_site.items()) / (total or 1)
+
     def _finish(self) -> None:
         """Gather the counts for thresholds, and the tensors of which each site has its own."""
         started, roster, weights = time.monotonic(), self.roster, self.curves.best or self.weights
@@ -166,13 +196,26 @@ class _Rounds:
         own = self.initial if tunes else {name: self.initial[name] for name in kept}
         counts: dict[str, Floats] = {}
         by_site: dict[str, Weights] = {}
+        steps: dict[str, int] = {}
+        checks: dict[str, NormCheck] = {}
+        check = None
+        if self.has_statistics and not (own or self.run.recipe.training.recompute_batch_norm):
+            check = self._check_statistics(weights)
         if self.curves.best or own:
             for site, reply in roster.ask(self._request("finish", self.rounds + 1), self.run.sites, weights):
                 counts |= {key: counts.get(key, 0) + values for key, values in reply.counts.items()}
                 self.effort = self.effort.plus(reply.header.samples, reply.header.steps)
+                steps[site] = reply.header.steps
                 if reply.weights:
                     check_update(site, reply.weights, own)
                     by_site[site] = reply.weights
+                if reply.header.batch_norm:
+                    checks[site] = reply.header.batch_norm
+        if checks:
+            check = NormCheck(
+                kept=self._mean({site: each.kept for site, each in checks.items()}),
+                recomputed=self._mean({site: each.recomputed for site, each in checks.items()}),
+            )
         mean = average(({name: each[name] for name in kept}, roster.weight(site)) for site, each in by_site.items())
         gaps, origin, history = self.attendance.gaps(self.rounds, roster.absent), self.run.origin, self.curves.history
         origin = origin.model_copy(
@@ -182,8 +225,8 @@ class _Rounds:
             self.run.model_copy(update={"origin": origin}),
             {**self.initial, **weights, **mean},
             counts,
-            history.model_copy(update={"alerts": (*history.alerts, *gaps)}),
-            self.effort.plus(seconds=time.monotonic() - started, bytes_sent=roster.collect_bytes()),
+            history.model_copy(update={"alerts": (*history.alerts, *gaps), "batch_norm": check}),
+            self.effort.plus(0, 0, time.monotonic() - started, roster.collect_bytes(), self._mean(steps)),
             engine=self.engine,
             device=", ".join(sorted({member.device for member in roster.members.values()})),
             site_weights=by_site,

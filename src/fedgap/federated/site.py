@@ -17,6 +17,7 @@ from fedgap.federated.privacy_ledger import PrivacyLedger
 from fedgap.federated.strategies.loading import strategy_of
 from fedgap.federated.strategies.strategy import SiteRound
 from fedgap.models.weights import Weights, copy_of, prefixed, under, weights_of
+from fedgap.training.batch_norm import Statistics
 from fedgap.training.checkpoints import Checkpoint, read_checkpoints, write_checkpoint
 from fedgap.training.devices import describe_device
 from fedgap.training.privacy import new_trainer
@@ -71,6 +72,8 @@ class Site:
             "restore": self._restore,
             "train": self._train,
             "validate": self._validate,
+            "recompute": self._recompute,
+            "measure": self._measure,
             "save": self._save,
             "finish": self._finish,
         }
@@ -125,6 +128,19 @@ class Site:
         reply = Reply(rows=sums.rows, loss=sums.loss if math.isfinite(sums.loss) else None)
         return Message(reply, counts={"tally": sums.tally})
 
+    def _recompute(self, request: Message[Request]) -> Message[Reply]:
+        """The statistics of layers that the site keeps take effect here. The others go to the server."""
+        statistics = Statistics(self._trainer).recomputed()
+        if own := {name: statistics.pop(name) for name in self._kept & statistics.keys()}:
+            self._load(own)
+            weights = weights_of(self._trainer.network)
+            self._own.latest, self._own.round = {name: weights[name] for name in self._kept}, request.header.round
+        return Message(Reply(), extras=statistics)
+
+    def _measure(self, request: Message[Request]) -> Message[Reply]:
+        loss = Statistics(self._trainer).loss(request.extras)
+        return Message(Reply(loss=loss if math.isfinite(loss) else None))
+
     def _save(self, request: Message[Request]) -> Message[Reply]:
         tensors = copy_of(prefixed("strategy", self._state) | prefixed("own", self._own.tensors()))
         tensors |= prefixed("trainer", self._trainer.state())
@@ -142,10 +158,14 @@ class Site:
             trainer.reset_optimizer()
             trainer.step = math.ceil(trainer.total_steps / trainer.steps_per_epoch) * trainer.steps_per_epoch
             self._take_steps(request.header.round, trainer.extra_steps, lr=self._tuning.lr)
+            if trainer.recipe.training.recompute_batch_norm:
+                Statistics(trainer).recompute()
             own, reply = weights_of(trainer.network), self._report(trainer.extra_steps)
         elif self._kept and not own:
             # It had not trained by the best round, so it will be served as an unseen site, whose layers it lacks.
             return Message(reply)
+        if own and not trainer.recipe.training.recompute_batch_norm:
+            reply = reply.model_copy(update={"batch_norm": Statistics(trainer).check()})
         return Message(reply, own, threshold_counts(trainer, self._rows.validation))
 
     def _take_steps(self, number: int, steps: int, **how: Any) -> float:

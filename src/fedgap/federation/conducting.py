@@ -1,5 +1,6 @@
 """The server's part in a study: plan it from the sites' census, rehearse, train what is missing, and have it scored."""
 
+import functools
 import hashlib
 import itertools
 import logging
@@ -30,8 +31,9 @@ from fedgap.processes import Mailbox
 from fedgap.registry.card import WEIGHTS_FILE, Card, read_card
 from fedgap.study.output import OutputFolder
 from fedgap.study.plan import PlannedRun, Schedule, schedule_study
-from fedgap.study.reuse import claimed, clear_stale, is_reusable
-from fedgap.training.events import Event
+from fedgap.study.reuse import claimed, is_reusable
+from fedgap.study.searching import with_rates
+from fedgap.training.events import Event, Listener
 from fedgap.training.handover import describe_error, failure
 from fedgap.training.recipe import RunSpec
 from fedgap.training.stopping import Stopped, stop_requested
@@ -66,6 +68,7 @@ class _Conductor:
         self.incidents = Mailbox(self.folder.path / "incidents.txt")
         self.board = Switchboard(lines, order.faults, order.study.runtime.timeout_seconds, tell, self.incidents.post)
         self.failures: dict[str, str] = {}
+        self.rehearsed: set[tuple[str, str]] = set()
 
     def conduct(self, present: Sequence[str], outbox: Path) -> Findings:
         order = self.order
@@ -75,18 +78,19 @@ class _Conductor:
                 self.board.lose(site, "it was not connected")
         facts = self._open()
         warnings, census = list(check_versions(facts, versions())), SiteCensus(facts)
+        inside = [site for site in order.sites if not order.study.data.is_external(site)]
         for fold in census.folds:
-            if not any(census.has_rows(fold, ROLE_NAMES.index(order.rows), site) for site in order.sites):
+            if not any(census.has_rows(fold, ROLE_NAMES.index(order.rows), site) for site in inside):
                 raise InputError(f"{fold or 'The study'} has too few {order.rows} patients at every site.")
-        schedule = Schedule(order.study, (), None)
+        schedule = Schedule(order.study, (), None, (), None)
         if order.train:
-            schedule = schedule_study(self._own_study(), census, _no_rows, self.folder.path)
-            self._train(schedule)
+            schedule = self._train(schedule_study(self._own_study(), census, _no_rows, self.folder.path))
         finished = [run.spec for run in schedule.runs if run.spec.name not in self.failures]
         findings = self._score(self._whole_seeds(schedule), facts, warnings)
         for run in finished:
             shutil.copytree(run.folder, outbox / run.folder.relative_to(self.folder.path))
-        return findings.model_copy(update={"pretrained": schedule.pretrained and str(schedule.pretrained)})
+        pretrained = schedule.pretrained and str(schedule.pretrained)
+        return findings.model_copy(update={"pretrained": pretrained, "searches": schedule.searches})
 
     def _approve(self) -> None:
         check_federable(self.order.study, self.order.rows)
@@ -120,9 +124,15 @@ class _Conductor:
             self.board.require(unknown, len(unknown))
         return {site: SiteFacts.model_validate_json(file.read_bytes()) for site, file in kept.items()}
 
-    def _train(self, schedule: Schedule) -> None:
-        clear_stale(self.folder, schedule, self.order.overwrite)
-        missing = [run for run in schedule.runs if not is_reusable(run)]
+    def _train(self, schedule: Schedule) -> Schedule:
+        schedule, self.failures = with_rates(
+            schedule,
+            self.folder,
+            lambda trials: self._train_runs(trials, self._show_life),
+            overwrite=self.order.overwrite,
+            note=lambda text: self.tell(Notice(kind="note", text=text)),
+        )
+        missing = [run for run in schedule.runs if run.spec.name not in self.failures and not is_reusable(run)]
         names = {run.spec.name for run in missing}
         planned = [
             Planned(
@@ -133,18 +143,26 @@ class _Conductor:
             for run in schedule.runs
         ]
         self.tell(Notice(kind="plan", runs=tuple(planned)))
-        self._rehearse(missing)
-        with claimed(self.folder, missing):
+        self.failures |= {name: ending.text for name, ending in self._train_runs(missing, self._listen).items()}
+        return schedule
+
+    def _train_runs(self, runs: Sequence[PlannedRun], listen: Listener) -> dict[str, Event]:
+        """The ending of each run that failed."""
+        self._rehearse(runs)
+        endings: list[Event] = []
+        with claimed(self.folder, runs):
             # The sites' own models of one seed and fold train side by side, from the same weights.
-            for _, group in itertools.groupby(missing, lambda run: _stage(run.spec)):
+            for _, group in itertools.groupby(runs, lambda run: _stage(run.spec)):
                 together = list(group)
                 self.board.readmit()
+                train = functools.partial(self._train_run, initial=together[0].run.initial(), listen=listen)
                 with ThreadPoolExecutor(len(together)) as pool:
-                    list(pool.map(self._train_run, together, itertools.repeat(together[0].run.initial())))
+                    endings += pool.map(train, together)
+        return {ending.run: ending for ending in endings if ending.kind == "failed"}
 
     def _rehearse(self, runs: Sequence[PlannedRun]) -> None:
         """Each site takes one step of each arm, and weights of the real size go there and back."""
-        rehearsed: set[tuple[str, str]] = set()
+        rehearsed, before = self.rehearsed, set(self.rehearsed)
         for run in runs:
             spec = self._as_federated(run.spec)
             if sites := [site for site in spec.sites if (spec.origin.arm, site) not in rehearsed]:
@@ -156,29 +174,30 @@ class _Conductor:
                     check_update(site, weights := reply_in(site, back).weights, initial)
                     if weights_sha256(weights) != weights_sha256(initial):
                         raise SiteFailed(site, "weights came back from it changed. Check its memory and network.")
-        if passed := self.board.present(sorted({site for _, site in rehearsed})):
+        if passed := self.board.present(sorted({site for _, site in rehearsed - before})):
             self.tell(Notice(kind="note", text=f"The rehearsal passed at {counted(len(passed), 'site')}."))
 
-    def _train_run(self, run: PlannedRun, initial: Weights) -> None:
+    def _train_run(self, run: PlannedRun, initial: Weights, listen: Listener) -> Event:
         if stop_requested():
             raise Stopped
         spec = self._as_federated(run.spec)
-        self._listen(Event(run=spec.name, kind="started"))
+        listen(Event(run=spec.name, kind="started"))
         try:
-            train_rounds(spec, initial, RunLink(self.board, spec.sites, spec.origin.fold), self._listen)
+            train_rounds(spec, initial, RunLink(self.board, spec.sites, spec.origin.fold), listen)
         except Stopped:
             raise
         except Exception as error:
             if not isinstance(error, FedgapError):
                 logging.getLogger(__name__).exception("%s failed.", spec.name)
             ending = failure(spec.name, error)
-            self.failures[spec.name] = ending.text
             if ending.diverged:
                 shutil.rmtree(spec.checkpoints, ignore_errors=True)
-            self._listen(ending)
         else:
-            self._listen(Event(run=spec.name, kind="finished"))
+            ending = Event(run=spec.name, kind="finished")
+        listen(ending)
+        if ending.kind == "finished" or ending.diverged:
             self.board.call(Forget(identity=spec.recipe.identity), spec.sites)
+        return ending
 
     def _as_federated(self, spec: RunSpec) -> RunSpec:
         """A site's own model is trained by a federation of that one site, which equals central training."""
@@ -188,6 +207,12 @@ class _Conductor:
 
     def _listen(self, event: Event) -> None:
         self.tell(Notice(kind="event", event=event))
+
+    def _show_life(self, event: Event) -> None:
+        """Of a trial, which is not among the runs that the coordinator is told of."""
+        if event.kind in ("started", "warning"):
+            text = f"Trying {event.run}." if event.kind == "started" else f"{event.run}: {event.text}"
+            self.tell(Notice(kind="note" if event.kind == "started" else "warning", text=text))
 
     def _whole_seeds(self, schedule: Schedule) -> list[RunSpec]:
         specs = [run.spec for run in schedule.runs]

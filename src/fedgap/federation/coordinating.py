@@ -81,6 +81,9 @@ def _coordinate(
         for run in finished:
             with atomic_folder(run.spec.folder) as copy:
                 shutil.copytree(outbox / run.spec.folder.relative_to(folder.path), copy, dirs_exist_ok=True)
+        for search in findings.searches:
+            if search.arm in trained:
+                write_text(search.file(folder.path), search.model_dump_json(indent=2) + "\n")
         recorder = audience.recorder
         references = recorder.references(finished) if recorder else {}
         results = judge_harvest(Harvest(study, order, findings, folder, audience.runs, references))
@@ -122,7 +125,7 @@ class _Audience:
     def _adopt(self, planned: Sequence[Planned]) -> Recorder:
         runs = tuple(map(self._here, planned))
         if self.recorder is None or [run.identity for run in runs] != [run.identity for run in self.runs]:
-            schedule, self.runs = Schedule(self._study, runs, None), runs
+            schedule, self.runs = Schedule(self._study, runs, None, (), None), runs
             clear_stale(self._folder, schedule, self._overwrite)
             write_text(self._folder.path / "study.yaml", study_text(self._study))
             self.recorder = self._tracking.enter_context(recording(schedule, self._folder.id))

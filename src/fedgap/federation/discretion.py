@@ -8,6 +8,7 @@ import pandas as pd
 
 from fedgap.config.study import Study
 from fedgap.data.cohort import Cohort, Index
+from fedgap.data.splits import ROLE_NAMES
 from fedgap.data.summary import Moments, Summary, summarise
 from fedgap.federation.wire import Count, Sums
 from fedgap.study.description import cohort_counts
@@ -60,7 +61,7 @@ def discreet_counts(cohort: Cohort, min_cell: int) -> Iterator[Count]:
     """A small split is left out, and so is a prevalence from which a small class could be counted."""
     table = cohort.split_table().assign(stratum=_primary(cohort))
     for part in cohort_counts(cohort):
-        rows = table[table["split"] == part["split"]] if None in cohort.roles else table
+        rows = table[table["split"] == part["split"]] if part["split"] in ROLE_NAMES else table
         classes = rows.groupby("stratum")["patient"].nunique().reindex([0, 1], fill_value=0)
         if rows["patient"].nunique() >= min_cell:
             told = {key: part[key] for key in ("split", "rows", "patients")}

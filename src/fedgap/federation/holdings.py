@@ -50,8 +50,13 @@ class Holdings:
             raise Refusal("it has too few training patients to take part.")
         pooled, how = begin.recipe.blueprint.preprocessing, begin.arm.normalization
         own = () if how == "pooled" else (site_preprocessing(pooled, self.summaries[fold]),)
-        rows = rows_by_site(self.cohort, fold, (self.site,), pooled, None, own, own if how == "site" else ())[self.site]
-        return rows if self.has(fold, VALIDATION) else SiteRows(rows.train, _without_rows(rows.validation))
+        cohort, validates = self.cohort, self.has(fold, VALIDATION)
+        if begin.recipe.set_aside:
+            aside = cohort.with_set_aside(fold, self.study.data.split.seed)
+            if min(patients_in(aside, aside.where(fold, role)) for role in (TRAIN, VALIDATION)) >= self.facts.min_cell:
+                cohort, validates = aside, True
+        rows = rows_by_site(cohort, fold, (self.site,), pooled, None, own, own if how == "site" else ())[self.site]
+        return rows if validates else SiteRows(rows.train, _without_rows(rows.validation))
 
 
 def _without_rows(samples: Samples) -> Samples:

@@ -8,6 +8,7 @@ from fedgap.config.base import Settings
 from fedgap.evaluation.site_scores import SiteScores
 from fedgap.federation.wire import SiteFacts
 from fedgap.study.identity import Identity
+from fedgap.study.ladder import Search
 from fedgap.training.events import Event
 from fedgap.training.recipe import RunSpec
 
@@ -40,6 +41,7 @@ class Findings(Settings):
     failures: dict[str, str]
     warnings: tuple[str, ...]
     pretrained: str | None
+    searches: tuple[Search, ...] = ()
 
 
 class Ending(Settings):

@@ -12,6 +12,7 @@ from fedgap import user_code
 from fedgap.config.arms import FederatedArm
 from fedgap.config.federation import FederationTarget
 from fedgap.config.study import Study
+from fedgap.data.assignment import external_sites
 from fedgap.errors import InputError, counted, suggestion
 from fedgap.evaluation.metrics import check_metric
 from fedgap.federation.approval import package_digest
@@ -50,6 +51,7 @@ def write_order(
     check_metric(study.comparison.metric, study.task, study.data.classes or study.data.labels)
     check_arms(sent)
     sites = _sites(settings, kit)
+    external_sites(study.data, sites)
     if trained and (source := study.network.pretrained):
         weights = {key: tensor.contiguous().clone() for key, tensor in read_pretrained(source).items()}
         save_file(weights, folder / PRETRAINED_FILE)

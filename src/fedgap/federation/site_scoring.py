@@ -73,6 +73,7 @@ class Scorer:
             Comparison(**study.comparison.model_dump(exclude={"baseline", "pairs"})),
             study.task,
             label_level=study.data.label_level,
+            external=study.data.external,
         )
         return Answer(scores=site_scores(record, self._settings.min_cell))
 

@@ -5,13 +5,12 @@ from dataclasses import dataclass, replace
 
 import pandas as pd
 
-from fedgap.config.arms import FederatedArm
 from fedgap.config.study import Study
 from fedgap.data.splits import VALIDATION
 from fedgap.errors import counted, listing
 from fedgap.evaluation.judge import judge
 from fedgap.evaluation.metrics import check_metric
-from fedgap.evaluation.records import ArmRecord, Cost, ModelRecord, StudyRecord
+from fedgap.evaluation.records import ArmRecord, ModelRecord, StudyRecord
 from fedgap.evaluation.results import Results
 from fedgap.evaluation.within_site import judge_within_sites
 from fedgap.federation.census import SiteCensus
@@ -19,13 +18,12 @@ from fedgap.federation.news import Findings
 from fedgap.federation.order import Order
 from fedgap.files import folder_name
 from fedgap.registry.card import Card, read_card
-from fedgap.study.description import describe_arm, describe_protocol
-from fedgap.study.fairness import sites_of, unmatched
+from fedgap.study.description import describe_protocol
 from fedgap.study.output import OutputFolder
 from fedgap.study.plan import PlannedRun
 from fedgap.study.provenance import provenance
 from fedgap.study.reuse import outcome_of
-from fedgap.study.scoring import design_of, shareable
+from fedgap.study.scoring import design_of, planned_arm, shareable, with_training
 from fedgap.tables.writing import write_csv
 
 _TEXT_COLUMNS = ("id", "patient", "site", "exam")
@@ -90,8 +88,19 @@ def _record(harvest: Harvest) -> StudyRecord:
         cohort=tuple({"site": site} | count.model_dump() for site, own in facts.items() for count in own.counts),
         warnings=tuple(dict.fromkeys(_warnings(harvest, names, baseline, census))),
         methods=methods,
+        external=study.data.external,
+        silent_sites=dict(_silent_sites(harvest)),
         provenance=provenance(["torch", "monai", "nvflare"]) | {key: text for key, text in details.items() if text},
     )
+
+
+def _silent_sites(harvest: Harvest) -> Iterator[tuple[str, int]]:
+    findings = harvest.findings
+    for site, own in findings.facts.items():
+        if site not in findings.scores and site not in findings.tables:
+            told = [count.patients for count in own.counts if count.split in (harvest.order.rows, "all folds")]
+            if patients := sum(told) or own.min_cell - 1:
+                yield site, patients
 
 
 def _warnings(harvest: Harvest, names: Sequence[str], baseline: str, census: SiteCensus) -> Iterator[str]:
@@ -124,29 +133,24 @@ def _warnings(harvest: Harvest, names: Sequence[str], baseline: str, census: Sit
 
 def _trained_arm(harvest: Harvest, name: str) -> ArmRecord:
     study, sites, failures = harvest.study, harvest.order.sites, harvest.findings.failures
-    arm, runs = study.arms[name], [run for run in harvest.runs if run.spec.origin.arm == name]
+    arm = planned_arm(study, name, sites, harvest.findings.searches)
+    runs = [run for run in harvest.runs if run.spec.origin.arm == name]
     broken = {run.spec.origin.seed for run in runs if run.spec.name in failures}
-    models, differences = [], list(unmatched(study, name, sites))
+    models, differences = [], list(arm.unmatched)
     for run in runs:
         if run.spec.origin.seed not in broken and (outcome := outcome_of(run)):
-            card, history = read_card(run.spec.folder / "model"), outcome.history
+            card = read_card(run.spec.folder / "model")
             model = _model(harvest, run.spec.name, card, harvest.references.get(run.spec.name))
             if len(model.table):
                 file = "predictions.csv" if harvest.order.rows == "test" else "validation_predictions.csv"
                 write_csv(run.spec.folder / file, model.table)
-            told = {key: getattr(history, key) for key in ("best_epoch", "stopped", "alerts")}
-            models.append(replace(model, history=history.points, cost=Cost(**outcome.effort.model_dump()), **told))
+            models.append(with_training(model, outcome))
             differences += card.origin.unmatched
-    own_sites = sites_of(study, name, sites)
-    return ArmRecord(
-        name,
-        tuple(models),
-        kind=arm.kind,
-        strategy=arm.strategy if isinstance(arm, FederatedArm) else None,
-        engine="nvflare" if isinstance(arm, FederatedArm) else None,
-        description=describe_arm(study, name),
+    return replace(
+        arm,
+        models=tuple(models),
+        engine=arm.engine and "nvflare",
         unmatched=tuple(dict.fromkeys(differences)),
-        train_on=own_sites if len(own_sites) < len(sites) else (),
         failures=tuple(shareable(run.spec.name, failures[run.spec.name]) for run in runs if run.spec.name in failures),
     )
 

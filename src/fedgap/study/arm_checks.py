@@ -16,6 +16,7 @@ from fedgap.models.norm import batch_norms
 from fedgap.models.weights import weights_of
 from fedgap.registry.card import Blueprint
 from fedgap.registry.folder import network_for
+from fedgap.study.ladder import before_search
 from fedgap.training.accounting import require_opacus
 
 
@@ -26,7 +27,7 @@ def check_arms(study: Study) -> None:
         if isinstance(arm, FederatedArm):
             strategy = strategy_of(arm, name)
             with _refusing(name):
-                strategy.check(arm, study.training_of(name))
+                strategy.check(arm, before_search(study, name))
         if arm.privacy:
             with _refusing(f"{name}.privacy"):
                 _check_private_recipe(study, name)

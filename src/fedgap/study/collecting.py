@@ -6,7 +6,8 @@ from collections.abc import Collection
 from pathlib import Path
 
 from fedgap.errors import InputError, listing
-from fedgap.files import atomic_file, atomic_folder, write_json
+from fedgap.files import atomic_file, atomic_folder, write_json, write_text
+from fedgap.study.ladder import SEARCH_FILES
 
 REGISTERED_FILE = "registered.json"
 _RESULT_FOLDERS = ("figures", "tables", "pilot")
@@ -24,6 +25,7 @@ def merge_runs(fetched: Path, out: Path, arms: Collection[str], overwrite: bool)
         )
     for run in runs:
         _replace(fetched / run, out / run)
+    _copy_searches(fetched, arms, out)
     return {f"{run.as_posix()}/model": out / run / "model" for run in runs}
 
 
@@ -39,6 +41,7 @@ def merge_results(fetched: Path, out: Path) -> None:
 
 def copy_models(out: Path, arms: Collection[str], destination: Path) -> None:
     """These arms' finished runs without their predictions, which name patients."""
+    _copy_searches(out, arms, destination)
     for record in (record for arm in arms for record in _records(out, arm)):
         copy = destination / record.parent.relative_to(out)
         shutil.copytree(record.parent / "model", copy / "model")
@@ -67,6 +70,11 @@ def copy_registrations(out: Path, arms: Collection[str], destination: Path) -> N
         if (note := record.with_name(REGISTERED_FILE)).exists():
             (copy := destination / note.relative_to(out)).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(note, copy)
+
+
+def _copy_searches(source: Path, arms: Collection[str], destination: Path) -> None:
+    for file in (file for arm in arms for file in (source / "runs" / arm).glob(SEARCH_FILES)):
+        write_text(destination / file.relative_to(source), file.read_text(encoding="utf-8"))
 
 
 def _records(out: Path, arm: str) -> list[Path]:

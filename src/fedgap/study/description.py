@@ -4,15 +4,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fedgap.config.arms import FederatedArm
+from fedgap.config.arms import CentralArm, FederatedArm
 from fedgap.config.study import Study
 from fedgap.data.cohort import Cohort
 from fedgap.data.sites import describe_simulation
 from fedgap.data.splits import ROLE_NAMES, VALIDATION
 from fedgap.errors import counted
+from fedgap.evaluation.wording import joined
 from fedgap.federated.site import round_count
 from fedgap.federated.strategies.loading import strategy_of
 from fedgap.study.fairness import NORMALIZATIONS
+from fedgap.study.ladder import before_search
 
 _OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}
 
@@ -24,6 +26,8 @@ def cohort_counts(cohort: Cohort) -> Iterator[dict[str, str | int | float | None
         groups = {"all folds": np.flatnonzero(cohort.sites == site)}
         if None in cohort.roles:
             groups = {name: cohort.where(None, role, site) for role, name in enumerate(ROLE_NAMES)}
+        if site in cohort.external:
+            groups = {"external": np.flatnonzero(cohort.sites == site)}
         for split, index in groups.items():
             if len(index):
                 targets = cohort.manifest.targets
@@ -44,6 +48,8 @@ def describe_arm(study: Study, name: str) -> str:
         phrases = [_federation(study, name, arm)]
     else:
         phrases = ["one model on the pooled training rows" if arm.kind == "central" else "one model at each site alone"]
+    if isinstance(arm, CentralArm) and arm.fewer_steps:
+        phrases.append(f"in batches sized to give as many steps as {arm.control_for} takes in sequence")
     if arm.normalization != "pooled":
         phrases.append(f"with {NORMALIZATIONS[arm.normalization]}")
     if privacy := arm.privacy:
@@ -64,8 +70,10 @@ def _federation(study: Study, name: str, arm: FederatedArm) -> str:
     text = f"{strategy.describe()}{weighted}, for {rounds} of {length}, with optimiser state {state} between rounds"
     if arm.participation < 1:
         text += f", with {arm.participation:.0%} of the sites drawn for each round"
-    if tuning := strategy.fine_tuning(study.training_of(name)):
-        text += f", then fine-tuned at each site for {counted(tuning.epochs, 'epoch')} at rate {tuning.lr:g}"
+    if tuning := strategy.fine_tuning(before_search(study, name)):
+        chosen = study.training_of(name).lr == "auto" and "lr" not in arm.options
+        rate = "the chosen rate" if chosen else f"rate {tuning.lr:g}"
+        text += f", then fine-tuned at each site for {counted(tuning.epochs, 'epoch')} at {rate}"
     return text + (", after training patients were reshuffled between sites" if arm.reshuffle_patients else "")
 
 
@@ -75,7 +83,10 @@ def describe_methods(study: Study, cohort: Cohort) -> str:
 
 
 def describe_protocol(study: Study, validates: bool) -> str:
-    return " ".join([_split(study), _model(study), _training(study, validates)])
+    external = (
+        f"All patients of {joined(study.data.external)} were kept for external testing." if study.data.external else ""
+    )
+    return " ".join(filter(None, [external, _split(study), _model(study), _training(study, validates)]))
 
 
 def _data(study: Study, cohort: Cohort) -> str:
@@ -93,16 +104,16 @@ def _data(study: Study, cohort: Cohort) -> str:
 
 
 def _split(study: Study) -> str:
-    split = study.data.split
+    split, each = study.data.split, "Each other site" if study.data.external else "Each site"
     kept = f", with {split.validation:.0%} of the training patients kept for validation." if split.validation else "."
     if split.column:
         return f"The split by patient was given with the data{kept}"
     if split.folds:
-        return f"Each site divided its patients into {split.folds} folds, stratified by the primary label{kept}"
+        return f"{each} divided its patients into {split.folds} folds, stratified by the primary label{kept}"
     if split.leave_one_site_out:
-        return f"Each site in turn was held out for testing{kept}"
+        return f"{each} in turn was held out for testing{kept}"
     return (
-        f"Each site set aside {split.test:.0%} of its patients for testing and {split.validation:.0%} for validation, "
+        f"{each} set aside {split.test:.0%} of its patients for testing and {split.validation:.0%} for validation, "
         "stratified by the primary label."
     )
 
@@ -117,7 +128,8 @@ def _model(study: Study) -> str:
 
 def _training(study: Study, validates: bool) -> str:
     training = study.training
-    recipe = [f"learning rate {training.lr:g}", f"{training.schedule} schedule", f"batch size {training.batch_size}"]
+    rate = "each arm's own learning rate" if training.lr == "auto" else f"learning rate {training.lr:g}"
+    recipe = [rate, f"{training.schedule} schedule", f"batch size {training.batch_size}"]
     optional = {
         f"momentum {training.momentum:g}": training.momentum,
         f"weight decay {training.decay:g}": training.decay,
@@ -126,6 +138,7 @@ def _training(study: Study, validates: bool) -> str:
         f"loss {training.loss}": training.loss,
         f"gradient norm clipped at {training.clip_norm}": training.clip_norm,
         f"augmentation by {' and '.join(training.augment)}": training.augment,
+        "BatchNorm's statistics recomputed on training rows after each epoch or round": training.recompute_batch_norm,
     }
     recipe += [phrase for phrase, applies in optional.items() if applies]
     text = (

@@ -223,6 +223,7 @@ def _record(
         synthetic=study.data.synthetic,
         warnings=tuple(dict.fromkeys(warnings)),
         looks=looks,
+        external=study.data.external if rows.cohort else (),
         methods="Saved models were scored, each with the preprocessing and thresholds fixed when it was trained.",
         provenance=provenance(["torch", "monai"]),
     )

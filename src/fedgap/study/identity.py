@@ -34,10 +34,12 @@ class Identity(Settings):
 
     def changes(self, now: "Identity") -> list[str]:
         """How `now` differs, leaving aside that it may be another seed, fold or site of the arm."""
+        # Until its search has ended, an arm has no chosen rate to differ in.
+        both = self.settings.keys() & now.settings.keys()
         changes = [
             f"{key} was {_shown(self.settings, key)} and is now {_shown(now.settings, key)}"
             for key in sorted(self.settings.keys() | now.settings.keys())
-            if self.settings.get(key) != now.settings.get(key)
+            if self.settings.get(key) != now.settings.get(key) and (key != CHOSEN_RATE or key in both)
         ]
         if self.data != now.data:
             changes.append(DATA_CHANGED)
@@ -50,6 +52,8 @@ class Identity(Settings):
 
 
 DATA_CHANGED = "the data changed (its rows, labels, images, sites or split)"
+CHOSEN_RATE = "chosen lr"
+_NOT_DECIDING = {"training", "engine", "processes", "target", "control_for"}
 
 
 def deciding_settings(study: Study, name: str) -> dict[str, JsonValue]:
@@ -64,8 +68,7 @@ def deciding_settings(study: Study, name: str) -> dict[str, JsonValue]:
         "model": study.network.model_dump(exclude={"pretrained"}, exclude_defaults=True)
         | ({"pretrained": True} if study.network.pretrained else {}),
         "training": study.training_of(name).model_dump(mode="json", exclude_defaults=True),
-        "arm": {"kind": arm.kind}
-        | arm.model_dump(mode="json", exclude={"training", "engine", "processes", "target"}, exclude_defaults=True),
+        "arm": {"kind": arm.kind} | arm.model_dump(mode="json", exclude=_NOT_DECIDING, exclude_defaults=True),
         "alerts": [alert.model_dump(exclude_defaults=True) for alert in study.alerts if alert.stop] or {},
     }
     return dict(flattened(blocks))

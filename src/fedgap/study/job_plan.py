@@ -15,7 +15,12 @@ class PlannedJob(Settings):
     job: Job
     target: str
     trains: tuple[str, ...] = ()
-    """Each `arm/seed-<n>`."""
+    """Each `arm/seed-<n>`, or each `arm/search`."""
+
+    @property
+    def stage(self) -> str:
+        """Its step, or `search` for a training job that tries learning rates."""
+        return "search" if any(name.endswith("/search") for name in self.trains) else self.job.step
 
 
 class JobPlan(Settings):
@@ -25,8 +30,8 @@ class JobPlan(Settings):
     judge: str
     """The target on which the test rows are scored."""
 
-    def of(self, step: str, target: str | None = None) -> list[PlannedJob]:
-        return [planned for planned in self.jobs if planned.job.step == step and target in (None, planned.target)]
+    def of(self, stage: str, target: str | None = None) -> list[PlannedJob]:
+        return [planned for planned in self.jobs if planned.stage == stage and target in (None, planned.target)]
 
     def summary(self, study: Study) -> Iterator[str]:
         for name in dict.fromkeys(planned.target for planned in self.jobs):
@@ -35,7 +40,8 @@ class JobPlan(Settings):
             busiest = sorted((planned.job.nodes for planned in training or jobs), reverse=True)[: settings.max_jobs]
             yield (
                 f"On {name}: {counted(sum(len(planned.trains) for planned in training), 'run')} (arms × seeds) in "
-                f"{counted(len(training), 'training job')}, and {len(jobs) - len(training)} more to check the data "
+                f"{counted(len(training), 'training job')}, and {len(jobs) - len(training)} more to check the data"
+                f"{', to try learning rates' if self.of('search', name) else ''} "
                 f"{'and to evaluate' if name == self.judge else 'first'}. At most {counted(len(busiest), 'job')} on "
                 f"{counted(sum(busiest), 'node')} at once, each node with {counted(settings.gpus, 'GPU')}, and each "
                 f"job for at most {settings.max_hours:g} hours."
@@ -63,6 +69,9 @@ def plan_jobs(
 ) -> JobPlan:
     homes = homes_of(study, target)
     judge = target or (LOCAL if LOCAL in homes.values() else homes[study.baseline])
+    for name, home in homes.items():
+        if study.training_of(name).lr == "auto" and homes[twin := study.rate_from(name)] != home:
+            raise InputError(f"arms.{name} takes its learning rate from {twin}. Give both the same target.")
     jobs: list[PlannedJob] = []
 
     def add(home: str, trains: tuple[str, ...] = (), *, title: str, **job: object) -> None:
@@ -74,6 +83,11 @@ def plan_jobs(
             continue
         settings, arms = job_target(study, home), [name for name in study.arms if homes[name] == home]
         add(home, step="prepare", title="check and prepare", options=[f"--rows={rows}"] + ["--overwrite"] * overwrite)
+        # One job for all arms, so that they get the same number of trials.
+        if searching := list(filter(study.searches, arms)):
+            options = [f"--search={max(settings.gpus, 1)}", f"--rows={rows}", *(f"--arm={name}" for name in searching)]
+            trains = tuple(f"{name}/search" for name in searching)
+            add(home, trains, step="train", title="try learning rates", options=options, gpus=settings.gpus)
         for name, arm in study.arms.items():
             if name not in arms or not isinstance(arm, CentralArm):
                 continue

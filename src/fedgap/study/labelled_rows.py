@@ -91,7 +91,7 @@ def study_for_manifest(manifest: Path, study: Study | None, first: Card, overrid
     if study is not None:
         keys = study.model_dump(mode="json", include={"name", "task", "data", "comparison", "runtime", "code"})
         keys["comparison"] |= {"baseline": None, "pairs": []}
-        for key in ("split", "root", "sheet", "encoding", "decimal", "synthetic", "manifest_on_target"):
+        for key in ("split", "external", "root", "sheet", "encoding", "decimal", "synthetic", "manifest_on_target"):
             del keys["data"][key]
         keys["data"]["site"] = study.data.site_column
     else:

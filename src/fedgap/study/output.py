@@ -56,7 +56,7 @@ class OutputFolder:
             return self._ledger().id
 
     @contextmanager
-    def held(self, names: Iterable[str] = ("",)) -> Iterator[None]:
+    def held(self, names: Iterable[str] = ("",), wait: bool = False) -> Iterator[None]:
         """Lock the folder's results, or some of its `arm/seed`s, which separate jobs may train at once."""
         (self._own / "locks").mkdir(parents=True, exist_ok=True)
         with FileLock(self._own / "locks" / "ledger"):
@@ -65,7 +65,7 @@ class OutputFolder:
         with ExitStack() as locks:
             for name in names:
                 try:
-                    locks.enter_context(FileLock(self._own / "locks" / _hashed(name), timeout=0))
+                    locks.enter_context(FileLock(self._own / "locks" / _hashed(name), timeout=-1 if wait else 0))
                 except Timeout:
                     raise InputError(
                         f"Another fedgap process is writing {name + ' in ' if name else 'to '}{self.path}. "

@@ -1,15 +1,17 @@
 """From a study and its cohort to the runs that it takes. Whatever can be known to be wrong is refused here."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from pydantic import JsonValue
 
 from fedgap.config.arms import CentralArm, FederatedArm
 from fedgap.config.loading import is_weight_file
 from fedgap.config.study import Study
+from fedgap.config.training import Training
 from fedgap.data.assignment import Fold
 from fedgap.data.census import Census, CohortCensus
 from fedgap.data.cohort import Cohort
@@ -28,13 +30,17 @@ from fedgap.progress import log
 from fedgap.registry.card import Blueprint, Origin
 from fedgap.registry.folder import network_for
 from fedgap.study.arm_checks import check_arms, check_delta, check_network
+from fedgap.study.controls import with_fewer_steps
 from fedgap.study.fairness import sites_of, unmatched
-from fedgap.study.identity import Identity, code_digests, deciding_settings
+from fedgap.study.identity import CHOSEN_RATE, Identity, code_digests, deciding_settings
+from fedgap.study.ladder import SEARCH_SEED, Search, first_rate
+from fedgap.study.output import read_record
 from fedgap.tasks import TASKS
 from fedgap.training.curves import check_alerts
 from fedgap.training.handover import Run
 from fedgap.training.recipe import Recipe, RunSpec
 
+TRIALS_FOLDER = ".fedgap/search"
 _COLUMN_KEYS = {"labels", "patient", "image", "mask", "id", "exam", "frame", "patient_ids", "label_level"}
 
 
@@ -47,12 +53,20 @@ class PlannedRun:
     def spec(self) -> RunSpec:
         return self.run.spec
 
+    @property
+    def has_rate(self) -> bool:
+        return self.spec.recipe.training.lr != "auto"
+
 
 @dataclass(frozen=True)
 class Schedule:
     study: Study
     runs: tuple[PlannedRun, ...]
     pretrained: Loaded | None
+    searches: tuple[Search, ...]
+    """For each fold of each arm that picks its own learning rate, as far as it has come."""
+    planner: "Planner | None"
+    """None where the runs were planned elsewhere."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +78,7 @@ class Plan(Schedule):
 
 def plan_study(study: Study, cohort: Cohort, out: Path) -> Plan:
     schedule = schedule_study(study, CohortCensus(cohort), functools.partial(rows_by_site, cohort), out)
-    return Plan(study, schedule.runs, schedule.pretrained, cohort)
+    return Plan(**vars(schedule), cohort=cohort)
 
 
 def schedule_study(study: Study, census: Census, rows: Callable[..., Mapping[str, SiteRows]], out: Path) -> Schedule:
@@ -72,14 +86,12 @@ def schedule_study(study: Study, census: Census, rows: Callable[..., Mapping[str
     validates = (any(census.has_rows(fold, VALIDATION, site) for site in census.site_names) for fold in census.folds)
     check_alerts(study, validates=all(validates))
     check_arms(study)
-    planner = _Planner(study, census, rows, out)
-    runs = tuple(run for arm in study.arms for fold in census.folds for run in planner.runs(arm, fold))
-    order = {name: at for at, name in enumerate(study.arms)}
-    runs = tuple(sorted(runs, key=lambda run: (order[run.spec.origin.arm], study.seeds.index(run.identity.seed))))
-    return Schedule(study, runs, planner.loaded)
+    planner = Planner(study, census, rows, out)
+    searches = planner.stored_searches()
+    return Schedule(study, planner.runs(searches), planner.loaded, searches, planner)
 
 
-class _Planner:
+class Planner:
     def __init__(self, study: Study, census: Census, rows: Callable[..., Mapping[str, SiteRows]], out: Path) -> None:
         self.study, self.census, self.out = study, census, out
         self.pretrained = read_pretrained(study.network.pretrained) if study.network.pretrained else None
@@ -89,24 +101,70 @@ class _Planner:
         # The sites of a local arm are asked for one after another, and share this.
         self.rows = functools.lru_cache(maxsize=1)(rows)
 
-    def runs(self, name: str, fold: Fold) -> Iterator[PlannedRun]:
-        study, arm, training = self.study, self.study.arms[name], self.study.training_of(name)
+    def runs(self, searches: Sequence[Search]) -> tuple[PlannedRun, ...]:
+        """By arm and seed. Those whose search has not ended have no rate, and cannot train yet."""
+        study, rates = self.study, {(search.arm, search.fold): search.chosen for search in searches}
+        runs: list[PlannedRun] = []
+        for name in study.arms:
+            chosen = {fold: rates.get((study.rate_from(name), fold)) for fold in self.census.folds}
+            own = [run for fold, rate in chosen.items() for run in self._runs(name, fold, study.seeds, rate)]
+            runs += sorted(own, key=lambda run: study.seeds.index(run.identity.seed))
+        return tuple(runs)
+
+    def stored_searches(self) -> tuple[Search, ...]:
+        """As the output folder has them. One that is missing there, or is another study's, has no trials."""
+        found = []
+        for blank in self._blank_searches:
+            stored = read_record(file, Search) if (file := blank.file(self.out)).exists() else blank
+            found.append(stored if stored.identity == blank.identity else blank)
+        return tuple(found)
+
+    def trial(self, search: Search, rate: float) -> list[PlannedRun]:
+        """One run, or one for each site of a local arm."""
+        return list(self._runs(search.arm, search.fold, (SEARCH_SEED,), rate, search))
+
+    @functools.cached_property
+    def _blank_searches(self) -> list[Search]:
+        return [
+            Search(
+                arm=name,
+                fold=fold,
+                identity=next(self._runs(name, fold, (SEARCH_SEED,), None)).identity.digest,
+                start=first_rate(self.study, name),
+                set_aside=not self._validates(fold, self._training_sites(name, fold)),
+            )
+            for name in filter(self.study.searches, self.study.arms)
+            for fold in self.census.folds
+        ]
+
+    def _runs(
+        self, name: str, fold: Fold, seeds: Sequence[int], rate: float | None, trial_of: Search | None = None
+    ) -> Iterator[PlannedRun]:
+        study, arm = self.study, self.study.arms[name]
         sites = self._training_sites(name, fold)
         # From all of the arm's sites, in a local arm too, so that arms do not differ in their preprocessing.
-        summary = total([self._summary(fold, site) for site in sites])
+        summary = total([self.summary(fold, site) for site in sites])
         blueprint = self._blueprint(summary)
         check_network(study, name, blueprint)
-        check_delta(study, name, [summary] if arm.kind == "central" else [self._summary(fold, site) for site in sites])
+        check_delta(study, name, [summary] if arm.kind == "central" else [self.summary(fold, site) for site in sites])
         in_training = {} if arm.normalization == "pooled" else self._by_site(name, fold, sites, blueprint)
         in_scoring = in_training if arm.normalization == "site" else {}
+        set_aside = trial_of is not None and trial_of.set_aside
+        training, settings = self._training(name, fold, sites, rate)
+        settings |= {"set aside": True} if set_aside else {}
         balanced = training.class_weights == "balanced"
         class_weights = tuple(TASKS[study.task].class_weights(summary.label_counts)) if balanced else None
-        settings, code = deciding_settings(study, name), code_digests(study, name)
-        reshuffle = study.data.split.seed if isinstance(arm, FederatedArm) and arm.reshuffle_patients else None
+        code = code_digests(study, name)
+        federation = arm if isinstance(arm, FederatedArm) else None
+        reshuffle = study.data.split.seed if federation and federation.reshuffle_patients else None
+        if federation and trial_of:
+            # The weights are the same, and NVFlare's simulator would have to start again for each step of the search.
+            federation = federation.model_copy(update={"engine": "inline"})
         # Fixed here for every process, since the last bits of a sum depend on it. Tables are too small for threads.
         threads = study.runtime.threads or (1 if study.data.features else torch.get_num_threads())
         runtime = study.runtime.model_copy(update={"threads": threads})
-        for seed in study.seeds:
+        for seed in seeds:
+            top, step = (TRIALS_FOLDER, f"lr-{rate:g}") if trial_of else ("runs", f"seed-{seed}")
             for site in sites if arm.kind == "local" else (None,):
                 own = sites if site is None else (site,)
                 identity = Identity(
@@ -119,8 +177,8 @@ class _Planner:
                 )
                 parts = [part for part in (fold, site) if part is not None]
                 spec = RunSpec(
-                    name="/".join([name, f"seed-{seed}", *parts]),
-                    folder=self.out.joinpath("runs", name, f"seed-{seed}", *map(folder_name, parts)),
+                    name="/".join([name, step, *parts]),
+                    folder=self.out.joinpath(top, name, step, *map(folder_name, parts)),
                     recipe=Recipe(
                         identity=identity.digest,
                         blueprint=blueprint,
@@ -129,19 +187,37 @@ class _Planner:
                         class_weights=class_weights,
                         privacy=arm.privacy,
                         runtime=runtime,
+                        set_aside=set_aside,
                     ),
                     origin=self._origin(name, identity),
                     sites=own,
-                    federation=arm if isinstance(arm, FederatedArm) else None,
+                    federation=federation,
                     alerts=study.alerts,
                     site_preprocessing=in_scoring,
                 )
                 by_site = (tuple(each[site] for site in own if each) for each in (in_training, in_scoring))
-                rows = functools.partial(self.rows, fold, own, blueprint.preprocessing, reshuffle, *by_site)
+                aside = study.data.split.seed if set_aside else None
+                rows = functools.partial(self.rows, fold, own, blueprint.preprocessing, reshuffle, *by_site, aside)
                 processes = (arm.processes or 1) if isinstance(arm, CentralArm) else 1
                 yield PlannedRun(
                     Run(spec, rows, functools.partial(self._initial, blueprint, seed), processes), identity
                 )
+
+    def _training(
+        self, name: str, fold: Fold, sites: Sequence[str], rate: float | None
+    ) -> tuple[Training, dict[str, JsonValue]]:
+        """An arm's recipe and the settings of its identity, with what only the data could decide."""
+        study, arm, training = self.study, self.study.arms[name], self.study.training_of(name)
+        settings = deciding_settings(study, name)
+        if training.lr == "auto" and rate:
+            training, settings[CHOSEN_RATE] = training.model_copy(update={"lr": rate}), rate
+        if isinstance(arm, CentralArm) and arm.fewer_steps:
+            training = with_fewer_steps(study, name, training, [self.summary(fold, site).rows for site in sites])
+            settings["matched batch_size"] = training.batch_size
+        return training, settings
+
+    def _validates(self, fold: Fold, sites: Sequence[str]) -> bool:
+        return any(self.census.has_rows(fold, VALIDATION, site) for site in sites)
 
     def _training_sites(self, name: str, fold: Fold) -> tuple[str, ...]:
         study, census = self.study, self.census
@@ -154,26 +230,25 @@ class _Planner:
             if not census.has_rows(fold, TRAIN, site):
                 raise InputError(
                     f"Site {site!r} has no training rows{in_fold}. Give it some or remove it. "
-                    "To keep it for testing only, list the other sites in each arm's `train_on`."
+                    "To keep it for testing only, list it in `data.external`."
                 )
-        validates = any(census.has_rows(fold, VALIDATION, site) for site in sites)
-        if study.training_of(name).early_stopping and not validates:
+        if study.training_of(name).early_stopping and not self._validates(fold, sites):
             raise InputError("training.early_stopping needs validation rows. Set `data.split.validation` above 0.")
         return sites
 
-    def _summary(self, fold: Fold, site: str) -> Summary:
+    def summary(self, fold: Fold, site: str) -> Summary:
         if (fold, site) not in self.summaries:
             self.summaries[fold, site] = self.census.summary(fold, site)
         return self.summaries[fold, site]
 
     def _by_site(self, name: str, fold: Fold, sites: tuple[str, ...], blueprint: Blueprint) -> dict[str, Preprocessing]:
         for site in sites:
-            if self._summary(fold, site).patients < FEWEST_PATIENTS:
+            if self.summary(fold, site).patients < FEWEST_PATIENTS:
                 raise InputError(
                     f"arms.{name}.normalization: site {site!r} has fewer than {FEWEST_PATIENTS} training patients, so "
                     "its own statistics would describe single people. Use `pooled`, or leave it out with `train_on`."
                 )
-        return {site: site_preprocessing(blueprint.preprocessing, self._summary(fold, site)) for site in sites}
+        return {site: site_preprocessing(blueprint.preprocessing, self.summary(fold, site)) for site in sites}
 
     def _blueprint(self, summary: Summary) -> Blueprint:
         study, image, model = self.study, self.census.image, self.study.network

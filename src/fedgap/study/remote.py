@@ -1,4 +1,4 @@
-"""Takes a submission through its jobs: prepare, train, evaluate, collect. Any step can be taken up again."""
+"""Takes a submission through its jobs: prepare, search, train, evaluate, collect. Any step can resume."""
 
 import tempfile
 from collections.abc import Collection, Sequence
@@ -49,18 +49,12 @@ class _Follower:
         self._narrator = Narrator(self.record.study.name)
 
     def train(self, wait: bool) -> None:
-        preparing = self.plan.of("prepare")
-        finished: set[tuple[str, str]] = set()
-        for planned, status in zip(preparing, self._run(preparing), strict=True):
-            self._raise_if_failed(planned, status)
-            finished |= {(planned.target, name) for name in (status.report.finished if status.report else ())}
-        training = [
-            planned
-            for planned in self.plan.of("train")
-            if not all(
-                {(planned.target, run), (planned.target, run.split("/")[0])} & finished for run in planned.trains
-            )
-        ]
+        finished = self._finish(self.plan.of("prepare"))
+        searching = self._needed("search", finished)
+        if searching and not wait:
+            self._run(searching, wait=False)
+            return
+        training = self._needed("train", finished | self._finish(searching))
         if reused := len(self.plan.of("train")) - len(training):
             log.info("%d of the training jobs are not needed: their runs have finished before.", reused)
         statuses = self._run(training, wait=False)
@@ -70,6 +64,23 @@ class _Follower:
         for planned, status in zip(training, statuses, strict=True):
             if status.state in ("failed", "cancelled"):
                 self.failures[planned.job.title] = _cause(status)
+
+    def _finish(self, jobs: Sequence[PlannedJob]) -> set[tuple[str, str]]:
+        """Run jobs that later ones depend on, and give what they found finished, each with its target."""
+        finished: set[tuple[str, str]] = set()
+        for planned, status in zip(jobs, self._run(jobs), strict=True):
+            self._raise_if_failed(planned, status)
+            finished |= {(planned.target, name) for name in (status.report.finished if status.report else ())}
+        return finished
+
+    def _needed(self, stage: str, finished: set[tuple[str, str]]) -> list[PlannedJob]:
+        return [
+            planned
+            for planned in self.plan.of(stage)
+            if not all(
+                {(planned.target, run), (planned.target, run.split("/")[0])} & finished for run in planned.trains
+            )
+        ]
 
     def evaluate(self) -> Results:
         plan, record = self.plan, self.record

@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from fedgap.config.loading import study_text
@@ -23,6 +24,7 @@ from fedgap.study.preparation import Prepared, prepare_study
 from fedgap.study.recording import Recorder, recording
 from fedgap.study.reuse import claimed, clear_stale, is_reusable
 from fedgap.study.scoring import Rows, score_study
+from fedgap.study.searching import with_rates
 from fedgap.study.watching import show_progress
 from fedgap.tables.writing import write_csv
 from fedgap.tracking.connection import without_secrets
@@ -42,14 +44,19 @@ def run_study(
     folder = OutputFolder(out, private=private)
     prepared, plan = checked_plan(study, folder, rows)
     with folder.held():
-        clear_stale(folder, plan, overwrite)
-        missing = [run for run in plan.runs if not is_reusable(run)] if train else []
+        missing: list[PlannedRun] = []
+        failures: dict[str, str] = {}
+        if train:
+            plan, failures = with_rates(plan, folder, partial(train_trials, study, folder), overwrite=overwrite)
+            missing = [run for run in plan.runs if run.spec.name not in failures and not is_reusable(run)]
+        else:
+            clear_stale(folder, plan, overwrite)
         check_devices([run.run for run in missing], study.runtime)
         describe_folder(plan, folder)
         with recording(plan, folder.id) as recorder:
-            if train and len(missing) < len(plan.runs):
-                log.info("Reusing %d of %s.", len(plan.runs) - len(missing), counted(len(plan.runs), "run"))
-            failures = train_missing(missing, study, folder, recorder)
+            if train and (reused := len(plan.runs) - len(missing) - len(failures)):
+                log.info("Reusing %d of %s.", reused, counted(len(plan.runs), "run"))
+            failures |= train_missing(missing, study, folder, recorder)
             results = _judge(plan, folder, rows, failures, recorder, prepared.findings)
     if failures:
         raise IncompleteStudy(failures, results)
@@ -65,7 +72,7 @@ def checked_plan(study: Study, folder: OutputFolder, rows: Rows) -> tuple[Prepar
     prepared = prepare_study(study)
     plan = plan_study(study, prepared.cohort, folder.path)
     for fold in plan.cohort.roles:
-        if not len(plan.cohort.where(fold, ROLE_NAMES.index(rows))):
+        if plan.cohort.is_external[plan.cohort.where(fold, ROLE_NAMES.index(rows))].all():
             raise InputError(f"{fold or 'The study'} has no {rows} rows. Change `data.split` so that it has some.")
     return prepared, plan
 
@@ -82,6 +89,22 @@ def train_missing(runs: Sequence[PlannedRun], study: Study, folder: OutputFolder
         with claimed(folder, runs) as work, following(runs, recorder, failures) as listen:
             train_runs([run.run for run in runs], study.runtime, work, folder.private / "logs", listen)
     return failures
+
+
+def train_trials(study: Study, folder: OutputFolder, runs: Sequence[PlannedRun]) -> dict[str, Event]:
+    """A `TrainTrials` for this machine. Trials are not tracked or registered."""
+    check_devices([run.run for run in runs], study.runtime)
+    failed: dict[str, Event] = {}
+    with claimed(folder, runs) as work, show_progress([run.spec for run in runs], trials=True) as show:
+
+        def listen(event: Event) -> None:
+            if event.kind == "failed":
+                failed[event.run] = event
+            show(event)
+
+        if runs:
+            train_runs([run.run for run in runs], study.runtime, work, folder.private / "logs", listen)
+    return failed
 
 
 @contextmanager

@@ -2,25 +2,28 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from fedgap.config.arms import FederatedArm
+from fedgap.config.arms import CentralArm, FederatedArm
 from fedgap.config.study import Study
 from fedgap.data.cohort import Cohort, Index
 from fedgap.data.manifest import Manifest
 from fedgap.data.selection import stores
 from fedgap.data.splits import ROLE_NAMES
 from fedgap.errors import FedgapError
+from fedgap.evaluation.document import Design, RateSearch
 from fedgap.evaluation.records import ArmRecord, Cost, ModelRecord, StudyRecord
 from fedgap.findings import Finding
 from fedgap.progress import bar, log
 from fedgap.registry.folder import SavedModel, load_model
 from fedgap.study.description import cohort_counts, describe_arm, describe_methods
-from fedgap.study.fairness import control_for, sites_of, unmatched
+from fedgap.study.fairness import sites_of, unmatched
+from fedgap.study.ladder import Search
 from fedgap.study.output import OutputFolder
 from fedgap.study.plan import Plan, PlannedRun
 from fedgap.study.provenance import provenance
@@ -84,12 +87,13 @@ def score_study(
         synthetic=study.data.synthetic,
         cohort=tuple(cohort_counts(cohort)),
         findings=tuple(findings),
+        external=cohort.external,
         methods=describe_methods(study, cohort),
         provenance=provenance(libraries) | facts | ({"Pretrained": str(plan.pretrained)} if plan.pretrained else {}),
     )
 
 
-def design_of(study: Study) -> Literal["holdout", "folds", "leave_one_site_out"]:
+def design_of(study: Study) -> Design:
     split = study.data.split
     return "folds" if split.folds else "leave_one_site_out" if split.leave_one_site_out else "holdout"
 
@@ -109,43 +113,72 @@ def _score(
     table = pd.concat([row_columns(cohort.manifest, cohort.sites, index), scores], axis=1)
     name = "predictions.csv" if rows == "test" else "validation_predictions.csv"
     write_csv(folder.private / run.spec.folder.relative_to(folder.path) / name, table)
-    return ModelRecord(
+    scored = ModelRecord(
         table,
         seed=origin.seed,
         site=origin.site,
         fold=origin.fold,
         thresholds=model.card.thresholds,
-        history=outcome.history.points,
-        best_epoch=outcome.history.best_epoch,
-        stopped=outcome.history.stopped,
-        alerts=outcome.history.alerts,
-        cost=Cost(**outcome.effort.model_dump()),
         weights_sha256=outcome.weights_sha256,
         reference=reference,
         privacy=model.card.privacy or (),
+    )
+    return with_training(scored, outcome)
+
+
+def with_training(model: ModelRecord, outcome: Outcome) -> ModelRecord:
+    history, check = outcome.history, outcome.history.batch_norm
+    return replace(
+        model,
+        history=history.points,
+        best_epoch=history.best_epoch,
+        stopped=history.stopped,
+        alerts=history.alerts,
+        cost=Cost(**outcome.effort.model_dump()),
+        batch_norm=(check.kept, check.recomputed) if check else None,
+    )
+
+
+def planned_arm(study: Study, name: str, sites: Sequence[str], searches: Sequence[Search]) -> ArmRecord:
+    """An arm's record without its models."""
+    arm, own_sites = study.arms[name], sites_of(study, name, sites)
+    reshuffled = isinstance(arm, FederatedArm) and arm.reshuffle_patients
+    fewer_steps = isinstance(arm, CentralArm) and arm.fewer_steps
+    return ArmRecord(
+        name,
+        (),
+        kind=arm.kind,
+        strategy=arm.strategy if isinstance(arm, FederatedArm) else None,
+        engine=arm.engine if isinstance(arm, FederatedArm) else None,
+        description=describe_arm(study, name),
+        unmatched=unmatched(study, name, sites),
+        train_on=own_sites if len(own_sites) < sum(not study.data.is_external(site) for site in sites) else (),
+        control_for=study.control_for(name),
+        control="reshuffled" if reshuffled else "fewer_steps" if fewer_steps else "tuned",
+        lr=study.training_of(name).lr,
+        searches=tuple(
+            RateSearch.model_validate(
+                search.model_dump(include={"fold", "set_aside", "trials"}) | {"chosen": search.chosen}
+            )
+            for search in searches
+            if search.arm == name and search.chosen
+        ),
     )
 
 
 def _arm_record(
     plan: Plan, name: str, scored: Mapping[str, tuple[ModelRecord, Outcome]], failures: Mapping[str, str]
 ) -> ArmRecord:
-    study, sites, arm = plan.study, plan.cohort.site_names, plan.study.arms[name]
+    arm = planned_arm(plan.study, name, plan.cohort.site_names, plan.searches)
     runs = [run.spec for run in plan.runs if run.spec.origin.arm == name]
     broken_seeds = {run.origin.seed for run in runs if run.name not in scored}
     whole = [scored[run.name] for run in runs if run.origin.seed not in broken_seeds]
     # The engine that trained the runs, which for reused ones may not be the one that the study now names.
     engines = ", ".join(sorted({outcome.engine for _, outcome in whole}))
-    own_sites = sites_of(study, name, sites)
-    return ArmRecord(
-        name,
-        tuple(record for record, _ in whole),
-        kind=arm.kind,
-        strategy=arm.strategy if isinstance(arm, FederatedArm) else None,
-        engine=(engines or arm.engine) if isinstance(arm, FederatedArm) else None,
-        description=describe_arm(study, name),
-        unmatched=unmatched(study, name, sites),
-        train_on=own_sites if len(own_sites) < len(sites) else (),
-        control_for=control_for(study, name),
+    return replace(
+        arm,
+        models=tuple(record for record, _ in whole),
+        engine=arm.engine and (engines or arm.engine),
         failures=tuple(shareable(run.name, failures[run.name]) for run in runs if run.name in failures),
     )
 

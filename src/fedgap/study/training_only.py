@@ -3,29 +3,34 @@
 import json
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from fedgap.central.distributed import Seat, join_team
 from fedgap.central.watchdog import Watchdog
+from fedgap.config.base import Settings
 from fedgap.config.study import Study
 from fedgap.errors import InputError, RunError, RunsFailed, counted, suggestion
 from fedgap.progress import log
 from fedgap.study.dispatch import check_devices
+from fedgap.study.ladder import Search
 from fedgap.study.output import OutputFolder
 from fedgap.study.plan import Plan, PlannedRun, plan_study
 from fedgap.study.preparation import prepare_study
 from fedgap.study.recording import recording
-from fedgap.study.reuse import claimed, clear_stale, is_reusable
-from fedgap.study.running import describe_folder, following, train_missing
+from fedgap.study.reuse import claimed, is_reusable
+from fedgap.study.running import describe_folder, following, train_missing, train_trials
+from fedgap.study.searching import at_rates, with_rates
 from fedgap.study.worker import train_run
 from fedgap.training.events import Event, Listener
 from fedgap.training.handover import describe_error, failure
 from fedgap.training.stopping import Stopped, stop_on_sigterm
 from fedgap.training.team import Team
+from fedgap.training.trainer import Diverged
 
 
 def train_study(
@@ -51,11 +56,12 @@ def train_study(
         return _train_together(study, out, private, arms, seeds, overwrite, seat)
     folder = OutputFolder(out, private=private)
     plan = plan_study(study, prepare_study(study).cohort, folder.path)
-    runs = _chosen(plan, arms, seeds)
-    missing = _missing(plan, runs, folder, overwrite)
+    plan, failures = with_rates(plan, folder, partial(train_trials, study, folder), overwrite=overwrite, arms=arms)
+    runs = [run for run in _chosen(plan, arms, seeds) if run.spec.name not in failures]
+    missing = _missing(plan, runs, folder)
     check_devices([run.run for run in missing], study.runtime)
     with recording(plan, folder.id) as recorder:
-        failures = train_missing(missing, study, folder, recorder)
+        failures |= train_missing(missing, study, folder, recorder)
         recorder.references(runs)
     if failures:
         raise RunsFailed(failures)
@@ -66,8 +72,7 @@ def _chosen(plan: Plan, arms: Sequence[str], seeds: Sequence[int]) -> list[Plann
     return [run for run in plan.runs if run.spec.origin.arm in arms and (not seeds or run.identity.seed in seeds)]
 
 
-def _missing(plan: Plan, runs: Sequence[PlannedRun], folder: OutputFolder, overwrite: bool) -> list[PlannedRun]:
-    clear_stale(folder, plan, overwrite)
+def _missing(plan: Plan, runs: Sequence[PlannedRun], folder: OutputFolder) -> list[PlannedRun]:
     describe_folder(plan, folder)
     missing = [run for run in runs if not is_reusable(run)]
     if len(missing) < len(runs):
@@ -96,12 +101,19 @@ def _train_together(
     device = seat.device(study.runtime)
     with join_team(seat, device, watchdog) as team, ExitStack() as first_only:
         plan = plan_study(study, prepare_study(study).cohort, out.absolute())
+        # Only the first process need see the folder, and so the rates that were chosen.
+        _check_same_study(_chosen(at_rates(plan, ()) if plan.searches else plan, arms, seeds), team)
+
+        def train(run: PlannedRun, listen: Listener) -> None:
+            with stop_on_sigterm(), watchdog.armed():
+                train_run(run.run, device, listen, team)
+
+        folder = None if seat.rank else OutputFolder(out, private=private)
+        plan = _rates_together(plan, folder, arms, overwrite, team, train)
         runs = missing = _chosen(plan, arms, seeds)
-        _check_same_study(runs, team)
-        listen: Listener = lambda _: None  # noqa: E731
-        if seat.rank == 0:
-            folder = OutputFolder(out, private=private)
-            missing = _missing(plan, runs, folder, overwrite)
+        listen: Listener = _unheard
+        if folder:
+            missing = _missing(plan, runs, folder)
             first_only.enter_context(claimed(folder, missing))
             recorder = first_only.enter_context(recording(plan, folder.id))
             listen = first_only.enter_context(following(missing, recorder, {}))
@@ -109,8 +121,7 @@ def _train_together(
         for run in (run for run in runs if run.spec.name in names):
             listen(Event(run=run.spec.name, kind="started"))
             try:
-                with stop_on_sigterm(), watchdog.armed():
-                    train_run(run.run, device, listen, team)
+                train(run, listen)
             except Stopped:
                 raise
             except Exception as error:
@@ -121,6 +132,62 @@ def _train_together(
         if seat.rank == 0:
             recorder.references(runs)
     return [run.spec.folder / "model" for run in runs] if seat.rank == 0 else []
+
+
+def _rates_together(
+    plan: Plan,
+    folder: OutputFolder | None,
+    arms: Sequence[str],
+    overwrite: bool,
+    team: Team,
+    train: Callable[[PlannedRun, Listener], None],
+) -> Plan:
+    """The first process, which has the `folder`, leads the search. It tells the others each trial to join."""
+    planner = plan.planner
+    assert planner
+
+    def join(runs: Sequence[PlannedRun]) -> dict[str, Event]:
+        diverged = {}
+        for run in runs:
+            try:
+                train(run, _unheard)
+            except Diverged as error:  # All processes meet it at the same step, so the team is whole.
+                diverged[run.spec.name] = failure(run.spec.name, error)
+            team.total(np.zeros(1))
+        return diverged
+
+    def tell(runs: Sequence[PlannedRun]) -> None:
+        team.share(
+            _Turn(searches=planner.stored_searches(), trials=[run.spec.name for run in runs]).model_dump_json().encode()
+        )
+
+    def lead(runs: Sequence[PlannedRun]) -> dict[str, Event]:
+        assert folder
+        if runs:
+            tell(runs)
+        with claimed(folder, runs):
+            return join(runs)
+
+    if folder:
+        plan, failures = with_rates(plan, folder, lead, overwrite=overwrite, arms=arms)
+        if failures:
+            raise RunsFailed(failures)
+        tell(())
+        return plan
+    while (turn := _Turn.model_validate_json(team.share(b""))).trials:
+        trials = (run for search in turn.searches for run in planner.trial(search, search.next_rate))
+        join([run for run in trials if run.spec.name in turn.trials])
+    return at_rates(plan, turn.searches) if turn.searches else plan
+
+
+class _Turn(Settings):
+    searches: tuple[Search, ...]
+    trials: list[str]
+    """The runs to train now. There are none once the search has ended."""
+
+
+def _unheard(_: Event) -> None:
+    pass
 
 
 def _check_same_study(runs: Sequence[PlannedRun], team: Team) -> None:

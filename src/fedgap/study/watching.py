@@ -10,11 +10,12 @@ from fedgap.training.recipe import RunSpec
 
 
 @contextmanager
-def show_progress(runs: Sequence[RunSpec]) -> Iterator[Listener]:
+def show_progress(runs: Sequence[RunSpec], trials: bool = False) -> Iterator[Listener]:
+    """`trials` of learning rates get bars alone, since the search tells how each ended."""
     # A run's work is taken to grow with its sites, so that one site's own model counts for less than a pooled one.
     work = {run.name: len(run.sites) * run.recipe.training.epochs for run in runs}
-    with bar("Training", sum(work.values())) as whole:
-        display = _Display(work, whole)
+    with bar("Trying learning rates" if trials else "Training", sum(work.values())) as whole:
+        display = _Display(work, whole, trials)
         try:
             yield display.show
         finally:
@@ -30,9 +31,9 @@ class _Running:
 
 
 class _Display:
-    def __init__(self, work: dict[str, int], whole: Bar) -> None:
+    def __init__(self, work: dict[str, int], whole: Bar, trials: bool) -> None:
         self.running: dict[str, _Running] = {}
-        self._work, self._whole, self._ended = work, whole, 0
+        self._work, self._whole, self._trials, self._ended = work, whole, trials, 0
 
     def show(self, event: Event) -> None:
         if event.kind == "started":
@@ -46,9 +47,9 @@ class _Display:
             log.info("%s: %s", event.run, event.text, extra=SHAREABLE)
             if "done" in event.values:
                 self._skip_to(event.run, event.values["done"])
-        elif event.kind in ("warning", "alert"):
+        elif event.kind == "warning" or (event.kind == "alert" and not self._trials):
             log.warning("%s: %s%s", event.run, "ALERT, " if event.kind == "alert" else "", event.text)
-        else:
+        elif event.kind != "alert":
             self._end(event)
 
     def _advance(self, name: str, done: float) -> None:
@@ -67,6 +68,8 @@ class _Display:
         (self._skip_to if event.kind == "failed" else self._advance)(event.run, 1)
         running = self.running.pop(event.run)
         running.stack.close()
+        if self._trials:
+            return
         self._ended += 1
         count = f"[{self._ended}/{len(self._work)}]"
         if event.kind == "failed":

@@ -21,6 +21,8 @@ _FIXED_IN_AN_ARM = {
     "kind": "makes another arm",
     "train_on": "changes the sites between trials",
     "reshuffle_patients": "changes the sites between trials",
+    "control_for": "makes another arm",
+    "fewer_steps": "makes another arm",
     "engine": "does not change the weights",
     "processes": "does not change the result",
     "target": "does not change the result",
@@ -106,6 +108,10 @@ def check_sweep(study: Study) -> None:
         raise InputError(
             "With folds or leave-one-site-out, each validation patient is a test patient of another fold, so a sweep "
             "would tune on test rows. Use `split: {validation: 0.15, test: 0.2}` for it."
+        )
+    if controls := [name for name, arm in study.arms.items() if arm.control_for]:
+        raise InputError(
+            f"arms.{controls[0]} is a control, which follows another arm's settings. Remove it for a sweep."
         )
     if sweep.repeats > len(study.seeds):
         raise InputError(f"sweep.repeats is {sweep.repeats}, but `seeds` lists {len(study.seeds)}. Lower it.")

@@ -4,6 +4,7 @@ import math
 import shutil
 import statistics
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,9 @@ from fedgap.processes import Mailbox
 from fedgap.study.output import OutputFolder
 from fedgap.study.plan import Plan, plan_study
 from fedgap.study.reuse import is_reusable, outcome_of
+from fedgap.study.running import train_trials
 from fedgap.study.scoring import score_study
+from fedgap.study.searching import with_rates
 from fedgap.study.worker import train_run
 from fedgap.sweeps.space import objective_of, sweep_of, with_parameters
 from fedgap.training.devices import device_for
@@ -72,6 +75,12 @@ def train_trial(study: Study, cohort: Cohort, arm: str, parameters: Parameters, 
     # The folder's own lock refuses, where this one waits: a process of a killed sweep may be here a moment longer.
     with folder.held(()), FileLock(out / ".lock"):
         remove_partials(folder.path)
+        # Where the sweep leaves `lr: auto` in place, each trial picks its own rate.
+        plan, failures = with_rates(
+            plan, folder, partial(train_trials, trial, folder), overwrite=False, keep_best=False
+        )
+        if failures:
+            raise RunError(next(iter(failures.values())))
         curve = _Curve(plan, objective_of(study).curve, out, report)
         for run in plan.runs:
             if stop_requested():

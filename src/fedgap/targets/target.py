@@ -1,7 +1,8 @@
 """What a target must do to run a study as jobs. `study.remote` drives it, and `fedgap.job` is what a job runs.
 
-A study takes one `prepare` job, its `train` jobs, and one `evaluate` job. All of them see the same remote output
-folder, which is laid out like a local one.
+A study takes one `prepare` job, its `train` jobs, and one `evaluate` job. With `lr: auto`, the first `train` job
+tries learning rates, and the others wait for it. All of them see the same remote output folder, which is laid out
+like a local one.
 """
 
 from collections.abc import Mapping
@@ -60,7 +61,7 @@ class JobReport(Settings):
     judged: bool = False
     """From `evaluate`: whether it wrote results, if only incomplete ones."""
     finished: tuple[str, ...] = ()
-    """From `prepare`: each `arm/seed-<n>` that needs no training, or `arm` if none of its seeds does."""
+    """From `prepare` or a search: each `arm/seed-<n>` and `arm/search` that is done, or `arm` if all its seeds are."""
 
 
 @dataclass(frozen=True)

@@ -13,19 +13,19 @@ from fedgap.models.weights import Weights, copy_of
 def new_optimizer(network: nn.Module, training: Training) -> torch.optim.Optimizer:
     parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
     if training.optimizer == "sgd":
-        return torch.optim.SGD(parameters, training.lr, momentum=training.momentum, weight_decay=training.decay)
+        return torch.optim.SGD(parameters, training.rate, momentum=training.momentum, weight_decay=training.decay)
     adam = torch.optim.Adam if training.optimizer == "adam" else torch.optim.AdamW
-    return adam(parameters, training.lr, weight_decay=training.decay)
+    return adam(parameters, training.rate, weight_decay=training.decay)
 
 
 def learning_rate(training: Training, step: int, total_steps: int) -> float:
     """The rate of step `step`, from 0. It depends on the share of the run done, so all arms and sites keep pace."""
     warmup_steps = training.warmup * total_steps
     if step < warmup_steps:
-        return training.lr * min(1, (step + 1) / warmup_steps)
+        return training.rate * min(1, (step + 1) / warmup_steps)
     done = (step - warmup_steps) / (total_steps - warmup_steps)
     factors = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-    return training.lr * factors[training.schedule]
+    return training.rate * factors[training.schedule]
 
 
 def optimizer_tensors(optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:

@@ -1,5 +1,6 @@
 """What a run is told, and what it leaves behind."""
 
+import math
 from pathlib import Path
 
 from pydantic import Field
@@ -25,6 +26,8 @@ class Recipe(Settings):
     class_weights: tuple[float, ...] | None = None
     privacy: Privacy | None = None
     runtime: Runtime = Runtime()
+    set_aside: bool = False
+    """In a trial of a learning rate: some training patients validate instead."""
 
 
 class RunSpec(Settings):
@@ -54,14 +57,34 @@ class Effort(Settings):
     steps: int = 0
     seconds: float = 0.0
     bytes_sent: int = 0
+    steps_in_sequence: float | None = None
+    """In a federation, the steps behind the final weights: sites that train side by side count with their mean.
 
-    def plus(self, samples: int = 0, steps: int = 0, seconds: float = 0.0, bytes_sent: int = 0) -> "Effort":
+    None for one trainer, whose steps are all in sequence, and where an earlier release did not count them.
+    """
+
+    def plus(
+        self, samples: int = 0, steps: int = 0, seconds: float = 0.0, bytes_sent: int = 0, in_sequence: float = 0.0
+    ) -> "Effort":
         return Effort(
             samples=self.samples + samples,
             steps=self.steps + steps,
             seconds=self.seconds + seconds,
             bytes_sent=self.bytes_sent + bytes_sent,
+            steps_in_sequence=None if self.steps_in_sequence is None else self.steps_in_sequence + in_sequence,
         )
+
+
+class NormCheck(Settings):
+    """The final weights' loss on some training rows, with BatchNorm's statistics as kept and as recomputed."""
+
+    kept: float
+    recomputed: float
+
+    @classmethod
+    def of(cls, kept: float, recomputed: float) -> "NormCheck | None":
+        """A check must not fail a run that has trained well."""
+        return cls(kept=kept, recomputed=recomputed) if math.isfinite(kept + recomputed) else None
 
 
 class History(Settings):
@@ -71,6 +94,7 @@ class History(Settings):
     best_epoch: float | None = None
     stopped: str | None = None
     alerts: tuple[str, ...] = ()
+    batch_norm: NormCheck | None = None
 
 
 class Outcome(Settings):

@@ -48,7 +48,7 @@ def crashing(logits, targets):
 """
 # Nothing else may be on the datastore: no table of rows, no picture, no decoded image and no log.
 HARMLESS = re.compile(
-    r"/(model/(model\.json|weights\.safetensors|MLmodel)|(run|identity|job|registered|trial|results|audit)\.json"
+    r"/(model/(model\.json|weights\.safetensors|MLmodel)|(run|identity|search|job|registered|trial|results|audit)\.json"
     r"|checkpoints/[^/]+|report\.html|study\.yaml|figures/[^/]+\.svg|tables/[^/]+\.(csv|tex)"
     r"|\.fedgap/(folder\.json|locks/\w+|reports/[\w-]+\.json))$"
 )
@@ -130,6 +130,24 @@ def test_a_study_with_runs_that_finish_raise_and_crash_returns_models_and_a_repo
     for way in ("printed", "written", "logged", "warned", "raised", "crashed"):
         assert re.search(rf"{way} (path,.*\n)?{PATIENT_MARKER}", site.kept("*.log")), way
     assert all(PATIENT_MARKER in site.kept(name) for name in ("split.csv", "predictions.csv"))
+    assert site.leaks() == []
+
+
+def test_a_search_for_learning_rates_is_one_job_and_returns_its_losses_and_nothing_else(site):
+    arms = {"central": {"kind": "central"}, "fedavg": {"kind": "federated", "engine": "inline"}}
+    study = site.study(arms=arms, training={"epochs": 1, "lr": "auto", "loss": "careless:chatty"})
+
+    outcome = site.fedgap("run", study, *THERE, "out", "--json")
+
+    assert outcome.status == 0, outcome.err
+    # Each arm's best trial is its only run, so no other job trains.
+    assert [job.title[5:] for job in site.azure.jobs.values()] == [
+        "check and prepare",
+        "try learning rates",
+        "evaluate",
+    ]
+    for name, arm in json.loads(outcome.out)["arms"].items():
+        assert len(arm["search"][0]["trials"]) >= 4 and arm["models"] == [f"azureml:ich-{name}:1"]
     assert site.leaks() == []
 
 

@@ -91,6 +91,19 @@ def test_two_pods_lose_one_another_midway_and_still_match_a_local_run(kube, site
     assert list(site.runs.rglob("weights.safetensors"))
 
 
+def test_a_rate_chosen_in_one_pod_is_the_one_chosen_here_and_two_pods_then_train_at_it(kube, site):
+    study, overrides = (
+        two_pod_study(site, "searching_network"),
+        {"training.lr": "auto", "training.epochs": 3, "seeds": [1]},
+    )
+    there = fedgap.run(study, "out", target="lab", overrides=overrides).to_dict()["arms"]["central"]
+    here = fedgap.run(study, "here", overrides=overrides).to_dict()["arms"]["central"]
+
+    assert there["search"] == here["search"] != []
+    assert record(Path("out"), "central/seed-1")["engine"] == "ddp, 2 processes"
+    torch.testing.assert_close(*(weights(Path(out), "central/seed-1") for out in ("out", "here")), rtol=0, atol=1e-4)
+
+
 def test_an_error_in_the_second_pod_ends_the_job_at_once_with_its_cause(kube, site):
     target, jobs = jobs_of(two_pod_study(site, "failing_network"))
     (site.runs / "fail").touch()

@@ -16,7 +16,7 @@ class Count:
     site: str | None
     """None for all sites together."""
     split: str | None
-    """train, validation or test; with folds, the fold that tests these rows. None for all splits together."""
+    """train, validation or test; with folds, the fold that tests these rows; or external. None for all together."""
     rows: int
     patients: int
     positives: tuple[int, ...]
@@ -37,9 +37,10 @@ def outcomes(study: Study, cohort: Cohort) -> tuple[tuple[str, ...], NDArray[np.
 
 
 def never_tested(cohort: Cohort) -> NDArray[np.int64]:
-    """The rows that an audit may study without looking at the test. With folds there are none, so it takes all."""
+    """The rows that an audit may study without looking at the test. With folds, all but external sites'."""
     tested = np.any([roles == TEST for roles in cohort.roles.values()], axis=0)
-    return np.arange(len(cohort)) if tested.all() else np.flatnonzero(~tested)
+    # An external site of a federation has no other rows, and nothing that is found there can steer training.
+    return np.flatnonzero(next(rows for rows in (~tested, ~cohort.is_external, tested) if rows.any()))
 
 
 def count_rows(study: Study, cohort: Cohort) -> tuple[Count, ...]:
@@ -51,6 +52,7 @@ def count_rows(study: Study, cohort: Cohort) -> tuple[Count, ...]:
         splits = {name: cohort.roles[None] == role for role, name in enumerate(ROLE_NAMES)}
     else:
         splits = {str(fold): roles == TEST for fold, roles in cohort.roles.items()}
+    splits = {name: rows & ~cohort.is_external for name, rows in splits.items()} | {"external": cohort.is_external}
 
     def count(site: str | None, split: str | None, wanted: NDArray[np.bool_]) -> Count:
         own = targets[wanted]

@@ -46,7 +46,9 @@ def absent_labels(study: Study, cohort: Cohort) -> Iterator[Finding]:
 
 def _places(study: Study, cohort: Cohort) -> dict[str, NDArray[np.int64]]:
     site_of, sites = pd.factorize(cohort.sites, sort=True)
-    at_site = {site: site_of == number for number, site in enumerate(sites if len(sites) > 1 else ())}
+    at_site = {
+        site: site_of == number for number, site in enumerate(sites if len(sites) > 1 or cohort.external else ())
+    }
     if None in cohort.roles:
         roles = cohort.roles[None]
         places = {f"the {name} split": roles == role for role, name in enumerate(ROLE_NAMES)}

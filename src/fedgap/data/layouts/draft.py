@@ -80,17 +80,17 @@ def study_file(draft: Draft, folder: Path) -> str:
 
 
 def _recipe(draft: Draft) -> list[Key]:
-    training: JsonValue = {"epochs": 10, "batch_size": 32, "optimizer": "adamw", "lr": 0.001}
+    training: JsonValue = {"epochs": 10, "batch_size": 32, "optimizer": "adamw", "lr": "auto"}
     model, metric = Key("model", "small_cnn", "or resnet18, or your own module:name"), "auroc"
     if draft.task == "segmentation":
         model, metric = Key("model", "unet", "or your own module:name"), "dice"
     elif any(key.name == "features" for key in draft.keys):
         model = Key("model", "linear", "or mlp, or your own module:name")
-        training = {"epochs": 30, "batch_size": 16, "optimizer": "sgd", "lr": 0.05}
+        training = {"epochs": 30, "batch_size": 16, "optimizer": "sgd", "lr": "auto"}
     return [
         Key("task", draft.task, "multilabel (one label is binary), multiclass or segmentation"),
         model,
-        Key("training", training, "the same budget for every arm"),
+        Key("training", training, "the same budget for every arm; with auto, each picks its own learning rate"),
         Key("seeds", [0, 1, 2], "each arm is trained once for each seed"),
         Key("arms", None),
         Key("  central", {"kind": "central"}, "all sites' rows, pooled"),

@@ -1,13 +1,13 @@
 """The report's tables by site, label, level and subgroup."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from fedgap.errors import counted
+from fedgap.evaluation.document import Arm, Difference, Document, Entries, Pair, Size
 from fedgap.evaluation.report.grids import Cell, Grid, Row, measured, without_blanks
 from fedgap.evaluation.wording import (
     UNITS,
-    Document,
     aggregation,
     arm_title,
     capital,
@@ -17,52 +17,109 @@ from fedgap.evaluation.wording import (
     metric_title,
 )
 
+Part = tuple[Callable[[Arm], Entries], Callable[[Pair], Difference]]
+"""Where a part of the test set is found in an arm, and in a comparison."""
+
 
 def sites(name: str, document: Document) -> Grid:
-    sizes = document["data"]["sites"]
-    parts = {_sized(site, size, document): ("by_site", site) for site, size in sizes.items()}
-    summaries = {"Mean over sites": ("site_mean",), "Worst site, for each metric": ("worst_site",)}
+    def at(site: str) -> Part:
+        return lambda arm: arm.by_site[site], lambda pair: pair.by_site[site]
+
+    parts = {_sized(site, size, document): at(site) for site, size in document.data.sites.items()}
+    parts["Mean over sites"] = lambda arm: arm.site_mean, lambda pair: pair.site_mean
+    parts["Worst site, for each metric"] = lambda arm: arm.worst_site, lambda pair: pair.worst_site
     caption = "By site. The mean and the worst are among the sites where a metric is defined."
-    return _breakdown(name, document, "Site", caption, {**parts, **summaries} if len(sizes) > 1 else {})
+    return _breakdown(name, document, "Site", caption, parts if len(document.data.sites) > 1 else {})
 
 
 def labels(name: str, document: Document) -> Grid:
-    names = document["data"]["labels"]
-    parts = {label: ("by_label", label) for label in names} if len(names) > 1 else {}
-    caption = "By class, each against the rest." if document["data"]["task"] == "multiclass" else "By label."
+    def of(label: str) -> Part:
+        return lambda arm: arm.by_label[label], lambda pair: pair.by_label[label]
+
+    parts = {label: of(label) for label in document.data.labels if len(document.data.labels) > 1}
+    caption = "By class, each against the rest." if document.data.task == "multiclass" else "By label."
     return _breakdown(name, document, "Label", caption, parts, leave_out="weighted_log_loss")
 
 
 def levels(name: str, document: Document) -> Grid:
-    scored: Document = next((arm["by_level"] for arm in finished_arms(document).values()), {})
-    parts = {f"By {UNITS[level]}": ("by_level", level) for level in scored} if len(scored) > 1 else {}
+    def by(level: str) -> Part:
+        return lambda arm: arm.by_level[level], lambda pair: pair.by_level[level]
+
+    scored = next((list(arm.by_level) for arm in finished_arms(document).values()), [])
+    parts = {f"By {UNITS[level]}": by(level) for level in scored if len(scored) > 1}
     caption = f"By unit. An examination or patient is positive if any row is, and is scored by {aggregation(document)}."
     return _breakdown(name, document, "Unit", caption, parts)
 
 
 def subgroups(name: str, document: Document) -> Grid:
+    def among(column: str, value: str) -> Part:
+        return lambda arm: arm.by_subgroup[column][value], lambda pair: pair.by_subgroup[column][value]
+
     parts = {
-        _sized(f"{column}: {value}", size, document): ("by_subgroup", column, value)
-        for column, groups in document["data"]["subgroups"].items()
+        _sized(f"{column}: {value}", size, document): among(column, value)
+        for column, groups in document.data.subgroups.items()
         for value, size in groups.items()
     }
     return _breakdown(name, document, "Subgroup", "By subgroup.", parts)
 
 
+def own_patients(name: str, document: Document) -> Grid:
+    others = list(dict.fromkeys(other for own in document.own_patients for other in own.minus))
+    several = len({own.arm for own in document.own_patients}) > 1
+    rows: list[Row] = [
+        [
+            _sized(f"{own.arm}: {own.site}" if several else own.site, document.data.sites[own.site], document),
+            measured(own.alone),
+            *(measured(own.minus[other]) for other in others),
+        ]
+        for own in document.own_patients
+    ]
+    caption = (
+        f"Training alone: the {metric_title(document)} of each site's own model on its own patients, with 95% CIs."
+    )
+    return Grid(name, caption, ["Site", "Alone", *(f"Minus {other}" for other in others)], rows)
+
+
+def external(name: str, document: Document) -> Grid:
+    rows: list[Row] = []
+    for site, there in document.external.items():
+        against = {pair.arm: pair for pair in there.comparisons if pair.baseline == document.settings.baseline}
+        for arm, found in there.arms.items():
+            pair, title = against.get(arm), _sized(site, there.data, document)
+            rows.append(
+                [
+                    title,
+                    arm_title(document, arm),
+                    measured(found.headline),
+                    measured(pair),
+                    pair.verdict if pair else "",
+                ]
+            )
+    headings = [
+        "Site",
+        "Arm",
+        metric_heading(document.settings.metric),
+        f"Minus {document.settings.baseline}",
+        "Verdict",
+    ]
+    caption = "At sites that no arm was trained, tuned or given thresholds on, with 95% CIs."
+    return without_blanks(Grid(name, caption, headings, rows, grouped=True))
+
+
 def site_models(name: str, document: Document) -> Grid:
-    metric, names = document["settings"]["metric"], list(document["data"]["sites"])
+    metric, names = document.settings.metric, list(document.data.sites)
     lines: dict[str, list[Cell]] = {}
     for arm, found in finished_arms(document).items():
-        for owner, own in found["site_models"].items():
-            cells = [*(own["by_site"][site] for site in names), own["pooled"]]
+        for owner, own in found.site_models.items():
+            cells = [*(own.by_site[site] for site in names), own.pooled]
             lines[f"{arm_title(document, arm)}: {owner}"] = list(map(measured, cells))
-        if not found["site_models"]:
-            cells = [*(found["by_site"][site][metric] for site in names), found["metrics"][metric]]
+        if not found.site_models:
+            cells = [*(found.by_site[site][metric] for site in names), found.metrics[metric]]
             lines[arm_title(document, arm)] = [replace(measured(cell), interval="", more={}) for cell in cells]
     values = [cell.value for cells in lines.values() for cell in cells if cell.value is not None]
     rows: list[Row] = []
     if values and len(names) > 1:
-        worst, best = (min(values), max(values))[:: 1 if document["settings"]["higher_is_better"] else -1]
+        worst, best = (min(values), max(values))[:: 1 if document.settings.higher_is_better else -1]
         for title, line in lines.items():
             shades = [None if c.value is None else (c.value - worst) / (best - worst or 1) for c in line]
             rows.append([title, *(replace(cell, shade=shade) for cell, shade in zip(line, shades, strict=True))])
@@ -71,17 +128,16 @@ def site_models(name: str, document: Document) -> Grid:
 
 
 def _breakdown(
-    name: str, document: Document, heading: str, caption: str, parts: Mapping[str, Sequence[str]], leave_out: str = ""
+    name: str, document: Document, heading: str, caption: str, parts: Mapping[str, Part], leave_out: str = ""
 ) -> Grid:
-    """`parts` gives the keys that lead to each part, in an arm and in a comparison."""
-    metric, baseline = document["settings"]["metric"], document["settings"]["baseline"]
-    against = {pair["arm"]: pair for pair in document["comparisons"] if pair["baseline"] == baseline}
-    defined = {key for arm in document["arms"].values() for key, e in arm["metrics"].items() if e["value"] is not None}
+    metric, baseline = document.settings.metric, document.settings.baseline
+    against = {pair.arm: pair for pair in document.comparisons if pair.baseline == baseline}
+    defined = {key for arm in document.arms.values() for key, e in arm.metrics.items() if e.value is not None}
     others = [other for other in metric_names(document) if other in defined - {metric, leave_out}]
     rows: list[Row] = []
-    for title, keys in parts.items():
+    for title, (in_arm, in_pair) in parts.items():
         for arm, found in finished_arms(document).items():
-            sheet, gap = _follow(found, keys) or {}, _follow(against.get(arm, {}), keys)
+            sheet, gap = in_arm(found), in_pair(against[arm]) if arm in against else None
             values = [replace(measured(sheet[other]), interval="", more={}) for other in others]
             main, gap = (None, None) if metric == leave_out else (sheet[metric], gap)
             rows.append([title, arm_title(document, arm), measured(main), measured(gap), *values])
@@ -90,18 +146,10 @@ def _breakdown(
     return without_blanks(Grid(name, caption, headings, rows, grouped=True))
 
 
-def _follow(found: Document, keys: Sequence[str]) -> Document | None:
-    for key in keys:
-        if key not in found:
-            return None
-        found = found[key]
-    return found
-
-
-def _sized(title: str, size: Document, document: Document) -> str:
-    parts = [counted(size["patients"], "patient")]
-    if size["cases"] != size["patients"]:
-        parts.append(counted(size["cases"], UNITS[document["settings"]["level"]]))
-    if size["positives"] is not None:
-        parts.append(f"{size['positives']:,} positive")
+def _sized(title: str, size: Size, document: Document) -> str:
+    parts = [counted(size.patients, "patient")]
+    if size.cases != size.patients:
+        parts.append(counted(size.cases, UNITS[document.settings.level]))
+    if size.positives is not None:
+        parts.append(f"{size.positives:,} positive")
     return f"{title} ({', '.join(parts)})"

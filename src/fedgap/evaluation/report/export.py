@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
+from fedgap.evaluation.document import Document
 from fedgap.evaluation.report.figures import FIGURES, figures
 from fedgap.evaluation.report.grids import latex, spreadsheet
 from fedgap.evaluation.report.page import report_html
 from fedgap.evaluation.report.tables import TABLES, tables
-from fedgap.evaluation.wording import Document, stamp
+from fedgap.evaluation.wording import stamp
 from fedgap.files import write_text
 from fedgap.tables.writing import write_csv
 

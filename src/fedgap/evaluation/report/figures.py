@@ -13,10 +13,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
+from fedgap.evaluation.document import Document
 from fedgap.evaluation.metrics import METRICS
 from fedgap.evaluation.report.style import COLOURS, GREY, INK, LINES, MARKERS, STYLE, WIDTH_INCHES
 from fedgap.evaluation.wording import (
-    Document,
     arm_title,
     capital,
     digits_for,
@@ -25,6 +25,7 @@ from fedgap.evaluation.wording import (
     pair_title,
     printable,
     stamp,
+    verdict_title,
     with_interval,
 )
 
@@ -42,28 +43,31 @@ def figures(document: Document, names: Iterable[str] | None = None) -> dict[str,
 
 
 def _forest(document: Document) -> Figure | None:
-    pairs = [pair for pair in document["comparisons"] if pair["low"] is not None]
+    spans = [
+        (pair, pair.low, pair.high) for pair in document.comparisons if pair.low is not None and pair.high is not None
+    ]
+    pairs = [pair for pair, _, _ in spans]
     if not pairs:
         return None
     figure = _figure(1.0 + 0.52 * len(pairs))
-    axes, settings = figure.subplots(), document["settings"]
-    higher = settings["higher_is_better"]
-    edge = -settings["margin"] if higher else settings["margin"]
-    ends = [0, edge, *(pair[end] for pair in pairs for end in ("low", "high"))]
+    axes, settings = figure.subplots(), document.settings
+    higher = settings.higher_is_better
+    edge = -settings.margin if higher else settings.margin
+    ends = [0, edge, *(end for _, low, high in spans for end in (low, high))]
     room = 0.14 * (max(ends) - min(ends) or 0.1)
     left, right = min(ends) - room, max(ends) + room
     axes.axvspan(*((left, edge) if higher else (edge, right)), color="#f1ece6", linewidth=0)
     axes.axvline(0, color=GREY, linewidth=0.9)
     axes.axvline(edge, color=INK, linewidth=1, linestyle="--")
     axes.text(
-        edge, 1 + 0.07 / len(pairs), f"margin {settings['margin']:g}", transform=axes.get_xaxis_transform(), ha="center"
+        edge, 1 + 0.07 / len(pairs), f"margin {settings.margin:g}", transform=axes.get_xaxis_transform(), ha="center"
     )
-    for row, pair in enumerate(pairs):
-        look = _look(document, pair["arm"])
-        axes.plot([pair["low"], pair["high"]], [row, row], color=look["color"], linewidth=2, marker="|", markersize=8)
-        axes.plot(pair["difference"], row, color=look["color"], marker=look["marker"], markersize=7)
+    for row, (pair, low, high) in enumerate(spans):
+        look = _look(document, pair.arm)
+        axes.plot([low, high], [row, row], color=look["color"], linewidth=2, marker="|", markersize=8)
+        axes.plot(pair.difference or 0, row, color=look["color"], marker=look["marker"], markersize=7)
         beside: dict[str, Any] = {"xycoords": axes.get_yaxis_transform(), "textcoords": "offset points"}
-        axes.annotate(pair["verdict"], (1, row), (10, 2), weight="bold", **beside)
+        axes.annotate(verdict_title(pair), (1, row), (10, 2), weight="bold", **beside)
         axes.annotate(with_interval(pair, digits_for(pair)), (1, row), (10, -10), color=GREY, **beside)
     _name_rows(axes, [pair_title(pair) for pair in pairs])
     better = "higher" if higher else "lower"
@@ -72,18 +76,24 @@ def _forest(document: Document) -> Figure | None:
 
 
 def _roc(document: Document) -> Figure | None:
-    return _square(document, "roc", ("false_positive_rate", "true_positive_rate"), ("1 − specificity", "Sensitivity"))
+    rocs = {name: arm.curves.roc for name, arm in document.arms.items()}
+    curves = {name: (roc.false_positive_rate, roc.true_positive_rate) for name, roc in rocs.items() if roc}
+    return _square(document, curves, ("1 − specificity", "Sensitivity"), markevery=0.18)
 
 
 def _calibration(document: Document) -> Figure | None:
-    of_classes = document["data"]["task"] == "multiclass"
+    of_classes = document.data.task == "multiclass"
     labels = ("Top probability", "Share correct") if of_classes else ("Predicted probability", "Share positive")
-    return _square(document, "calibration", ("predicted", "observed"), labels)
+    bins = {name: arm.curves.calibration for name, arm in document.arms.items()}
+    return _square(document, {name: (b.predicted, b.observed) for name, b in bins.items() if b and b.predicted}, labels)
 
 
-def _square(document: Document, kind: str, keys: tuple[str, str], labels: tuple[str, str]) -> Figure | None:
-    curves = {name: arm["curves"].get(kind) for name, arm in document["arms"].items()}
-    curves = {name: curve for name, curve in curves.items() if curve and curve[keys[0]]}
+def _square(
+    document: Document,
+    curves: dict[str, tuple[list[float], list[float]]],
+    labels: tuple[str, str],
+    markevery: float | None = None,
+) -> Figure | None:
     if not curves:
         return None
     figure = _figure(3.9 + 0.2 * _legend_rows(document, list(curves), WIDTH_INCHES / 2), WIDTH_INCHES / 2)
@@ -91,17 +101,17 @@ def _square(document: Document, kind: str, keys: tuple[str, str], labels: tuple[
     axes.plot([0, 1], [0, 1], color="#b8bfc9", linewidth=0.8)
     for name, curve in curves.items():
         look = _look(document, name)
-        axes.plot(curve[keys[0]], curve[keys[1]], clip_on=False, markevery=0.18 if kind == "roc" else None, **look)
+        axes.plot(*curve, clip_on=False, markevery=markevery, **look)
     axes.set(xlim=(0, 1), ylim=(0, 1), xlabel=labels[0], ylabel=labels[1])
     _legend(figure, document, list(curves))
     return figure
 
 
 def _learning(document: Document) -> Figure | None:
-    arms = {name: arm["learning"] for name, arm in document["arms"].items() if arm["learning"]}
+    arms = {name: arm.learning for name, arm in document.arms.items() if arm.learning}
     recorded = list(dict.fromkeys(key for curves in arms.values() for key in curves))
     titles = {"train_loss": "Training loss", "validation_loss": "Validation loss"}
-    for metric in dict.fromkeys((document["settings"]["metric"], *METRICS)):
+    for metric in dict.fromkeys((document.settings.metric, *METRICS)):
         titles.setdefault(f"validation_{metric}", f"Validation {METRICS[metric].title}")
     keys = [key for key in titles if key in recorded][:3]
     if not keys:
@@ -111,8 +121,8 @@ def _learning(document: Document) -> Figure | None:
         for name, curves in arms.items():
             if curve := curves.get(key):
                 look = _look(document, name)
-                axes.fill_between(curve["epoch"], curve["min"], curve["max"], color=look["color"], alpha=0.13, lw=0)
-                axes.plot(curve["epoch"], curve["mean"], markevery=max(len(curve["epoch"]) // 6, 1), **look)
+                axes.fill_between(curve.epoch, curve.min, curve.max, color=look["color"], alpha=0.13, lw=0)
+                axes.plot(curve.epoch, curve.mean, markevery=max(len(curve.epoch) // 6, 1), **look)
         axes.set(title=titles[key], xlabel="Epoch")
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     _legend(figure, document, list(arms))
@@ -120,9 +130,9 @@ def _learning(document: Document) -> Figure | None:
 
 
 def _sites(document: Document) -> Figure | None:
-    metric, sites = document["settings"]["metric"], list(document["data"]["sites"])
-    arms = {name: arm["by_site"] for name, arm in document["arms"].items() if arm["seeds"]}
-    if len(sites) < 2 or all(sheet[metric]["value"] is None for arm in arms.values() for sheet in arm.values()):
+    metric, sites = document.settings.metric, list(document.data.sites)
+    arms = {name: arm.by_site for name, arm in document.arms.items() if arm.seeds}
+    if len(sites) < 2 or all(sheet[metric].value is None for arm in arms.values() for sheet in arm.values()):
         return None
     figure = _figure(min(1.2 + len(sites) * (0.16 + 0.11 * len(arms)), 10.5))
     axes = figure.subplots()
@@ -130,15 +140,15 @@ def _sites(document: Document) -> Figure | None:
         entries = {name: by_site[site][metric] for name, by_site in arms.items()}
         if row % 2 == 0:
             axes.axhspan(row - 0.5, row + 0.5, color="#f4f6f8", linewidth=0)
-        if all(entry["value"] is None for entry in entries.values()):
-            reason = printable(f"undefined: {next(iter(entries.values()))['reason']}")
+        if all(entry.value is None for entry in entries.values()):
+            reason = printable(f"undefined: {next(iter(entries.values())).reason}")
             axes.text(0.01, row, reason, transform=axes.get_yaxis_transform(), va="center", color=GREY)
         for place, (name, entry) in enumerate(entries.items()):
             look, height = _look(document, name), row - 0.4 + 0.8 * (place + 0.5) / len(arms)
-            if entry["low"] is not None:
-                axes.plot([entry["low"], entry["high"]], [height] * 2, color=look["color"], linestyle=look["linestyle"])
-            if entry["value"] is not None:
-                axes.plot(entry["value"], height, **look)
+            if entry.low is not None and entry.high is not None:
+                axes.plot([entry.low, entry.high], [height] * 2, color=look["color"], linestyle=look["linestyle"])
+            if entry.value is not None:
+                axes.plot(entry.value, height, **look)
     _name_rows(axes, sites)
     axes.set(xlabel=f"{capital(metric_title(document))} (95% CI)")
     _legend(figure, document, list(arms))
@@ -150,7 +160,7 @@ def _figure(height: float, width: float = WIDTH_INCHES) -> Figure:
 
 
 def _look(document: Document, arm: str) -> dict[str, Any]:
-    at = list(document["arms"]).index(arm)
+    at = list(document.arms).index(arm)
     return {"color": COLOURS[at % 7], "linestyle": LINES[at % 4], "marker": MARKERS[at % 6]}
 
 
@@ -158,7 +168,7 @@ def _name_rows(axes: Axes, names: Sequence[str]) -> None:
     axes.set_yticks(range(len(names)), [_fitted(name, 32) for name in names])
     axes.set_ylim(len(names) - 0.5, -0.5)
     axes.tick_params(axis="y", length=0)
-    axes.spines["left"].set_visible(False)
+    axes.spines.left.set_visible(False)
 
 
 def _legend_rows(document: Document, arms: Sequence[str], width: float) -> int:

@@ -8,7 +8,8 @@ from typing import Any
 
 import pandas as pd
 
-from fedgap.evaluation.wording import Document, bounds, capital, number, printable
+from fedgap.evaluation.document import Difference, Entry
+from fedgap.evaluation.wording import bounds, capital, number, printable
 
 _LATEX = {
     **{letter: f"\\{letter}" for letter in "&%$#_{}"},
@@ -61,16 +62,14 @@ class Grid:
         return any(isinstance(row[column], Cell) for row in self.rows)
 
 
-def measured(entry: Document | None, digits: int = 3) -> Cell:
-    """A metric or a difference of results.json."""
+def measured(entry: Entry | Difference | None, digits: int = 3) -> Cell:
     if entry is None:
         return Cell("")
-    signed = "difference" in entry
-    value, low, high = entry["difference" if signed else "value"], entry["low"], entry["high"]
+    signed, value, low, high = isinstance(entry, Difference), entry.value, entry.low, entry.high
     if value is None:
-        return Cell("undefined", reason=entry["reason"])
-    if low is None:
-        reason = f"no interval, since {entry['reason']}" if "reason" in entry else None
+        return Cell("undefined", reason=entry.reason)
+    if low is None or high is None:
+        reason = f"no interval, since {entry.reason}" if entry.reason else None
         return Cell(number(value, digits, signed), value, reason=reason)
     return Cell(number(value, digits, signed), value, bounds(low, high, digits, signed), {"low": low, "high": high})
 

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 import jinja2
 
 from fedgap.evaluation import sentences, wording
+from fedgap.evaluation.document import Document
 from fedgap.evaluation.report.figures import figures
 from fedgap.evaluation.report.grids import Grid
 from fedgap.evaluation.report.tables import tables
-from fedgap.evaluation.wording import Document
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("fedgap.evaluation.report"),

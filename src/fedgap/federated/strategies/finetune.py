@@ -14,7 +14,7 @@ class FineTune(FedAvg):
     """The constant rate of a fresh optimiser. Default: `training.lr`."""
 
     def fine_tuning(self, training: Training) -> FineTuning:
-        return FineTuning(self.epochs, self.lr or training.lr)
+        return FineTuning(self.epochs, self.lr or training.rate)
 
     def describe(self) -> str:
         return "FedAvg"

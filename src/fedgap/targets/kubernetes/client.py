@@ -218,8 +218,8 @@ def _refusal(start: str, status: int, content: bytes) -> FedgapError:
         return ForbiddenError(f"{start}: you have no permission. Ask its administrator for it. {quoted}")
     if status == 429 or status >= 500:
         return UnreachableError(f"{start}: it is busy or has a fault ({status}). Try again later. {quoted}")
-    kind = {404: NotFoundError, 409: ConflictError}.get(status, InputError)
-    return kind(f"{start}. {quoted}")
+    kinds: dict[int, type[FedgapError]] = {404: NotFoundError, 409: ConflictError}
+    return kinds.get(status, InputError)(f"{start}. {quoted}")
 
 
 def _plural(kind: str) -> str:

@@ -1,0 +1,401 @@
+"""results.json as typed records. `Facts` is what was measured, and `Document` adds the sentences made from it.
+
+A key that was never given is left out of the file, so results of an earlier release are written back as they came.
+"""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from fedgap.config.comparison import Aggregate, Level, Scope
+from fedgap.config.training import TaskName
+
+Verdict = Literal["superior", "non-inferior", "inferior", "inconclusive"]
+ArmKind = Literal["central", "local", "federated", "external"]
+Design = Literal["holdout", "folds", "leave_one_site_out"]
+Cause = Literal["untuned_recipe", "fewer_steps", "averaging", "sites_differing"]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="allow", defer_build=True)
+
+
+class Entry(Record):
+    """A metric of one arm."""
+
+    value: float | None
+    low: float | None
+    high: float | None
+    by_seed: list[float] = []
+    reason: str | None = None
+    """Why there is no value, or no interval."""
+
+
+class Difference(Record):
+    """Arm minus baseline."""
+
+    difference: float | None
+    low: float | None
+    high: float | None
+    reason: str | None = None
+
+    @property
+    def value(self) -> float | None:
+        return self.difference
+
+
+Entries = dict[str, Entry]
+"""By metric."""
+
+
+class Work(Record):
+    """What one seed took, summed over sites and folds."""
+
+    samples: int
+    steps: int
+    seconds: float
+    bytes_sent: int
+    steps_in_sequence: int | None = None
+    """Those behind the final weights. Sites that train side by side count with their mean."""
+
+
+class Spent(Record):
+    epsilon: float
+    delta: float
+    noise_multiplier: float
+    max_grad_norm: float
+    sampling_rate: float
+    steps: int
+
+
+class PrivacyFacts(Record):
+    per: str
+    epsilon: float
+    delta: float
+    by_site: dict[str, Spent]
+    not_covered: list[str]
+
+
+class Thresholds(Record):
+    seed: int
+    site: str | None
+    fold: str | None
+    values: dict[str, dict[str, float | None]]
+
+
+class Curve(Record):
+    """A quantity by epoch: the mean over an arm's models, and their range."""
+
+    epoch: list[float]
+    mean: list[float]
+    min: list[float]
+    max: list[float]
+
+
+class Tried(Record):
+    lr: float
+    loss: float | None
+    """None if it diverged."""
+
+
+class RateSearch(Record):
+    fold: str | None
+    set_aside: bool
+    """Whether it was scored on some of the training patients, for lack of validation rows."""
+    trials: list[Tried]
+    chosen: float
+
+
+class NormLag(Record):
+    """The loss on training rows with BatchNorm's statistics as kept and as recomputed: means over an arm's models."""
+
+    kept: float
+    recomputed: float
+    lags: bool
+
+
+class UnderTraining(Record):
+    curve: Literal["validation_loss", "train_loss"]
+    still_falling: bool
+    behind: str | None
+    """An arm that reached this one's lowest loss early."""
+    passed_at_epoch: float | None
+
+
+class Training(Record):
+    """What is known of an arm without scoring it."""
+
+    kind: ArmKind
+    strategy: str | None
+    engine: str | None
+    description: str
+    seeds: list[int]
+    samples_seen: int | None
+    weights_sha256: list[str | None]
+    cost: Work | None
+    models: list[str]
+    unmatched: list[str]
+    privacy: PrivacyFacts | None = None
+    train_on: list[str]
+    control_for: str | None
+    failures: list[str]
+    alerts: list[str]
+    stopped: list[str]
+    kept_epochs: list[float | None]
+    still_improving: bool
+    under_trained: UnderTraining | None = None
+    lr: float | Literal["auto"] | None = None
+    """As the study gave it."""
+    search: list[RateSearch] = []
+    batch_norm: NormLag | None = None
+    thresholds: list[Thresholds]
+    learning: dict[str, Curve]
+
+
+class Roc(Record):
+    false_positive_rate: list[float]
+    true_positive_rate: list[float]
+
+
+class Calibration(Record):
+    predicted: list[float]
+    observed: list[float]
+    cases: list[float]
+
+
+class Curves(Record):
+    roc: Roc | None = None
+    calibration: Calibration | None = None
+
+
+class SiteModel(Record):
+    """The verdict's metric for one site's own model."""
+
+    pooled: Entry
+    by_site: dict[str, Entry]
+
+
+class Approximation(Record):
+    value: float | None
+    approximate: bool
+    reason: str | None = None
+
+
+class Measures(Record):
+    metrics: Entries
+    headline: Entry
+    curves: Curves
+    site_mean: Entries
+    worst_site: Entries
+    by_site: dict[str, Entries]
+    by_label: dict[str, Entries]
+    by_level: dict[str, Entries]
+    by_subgroup: dict[str, dict[str, Entries]]
+    site_models: dict[str, SiteModel]
+    pooled_auroc: Approximation | None = None
+    """Where rows stayed at their sites."""
+
+
+class Arm(Training, Measures):
+    pass
+
+
+class Variance(Record):
+    standard_error: float
+    degrees_of_freedom: float
+    patients: float
+    seeds: float
+    paired_seeds: bool
+
+
+class ToSettle(Record):
+    """A study with an 80% chance of a verdict. Without `patients`, none of a realistic size would have."""
+
+    patients: int | None
+    seeds: int | None
+    """None if the present seeds would do."""
+    towards: Verdict
+
+
+class DeLongTest(Record):
+    difference: float
+    standard_error: float
+    z: float
+    p_value: float
+
+
+class Basis(Record):
+    """What a comparison rests on."""
+
+    patients: int
+    sites: int
+    left_out: list[str]
+    """The other sites, where the metric is undefined or was withheld."""
+
+
+class Inference(Record):
+    verdict: Verdict
+    adjusted_verdict: Verdict
+    adjusted_low: float | None
+    adjusted_high: float | None
+    p_value: float | None
+    p_non_inferior: float | None
+    variance: Variance | None
+    to_settle: ToSettle | None
+    reason: str | None = None
+    """Why the verdict that the interval alone would give was withheld."""
+    rests_on: Basis | None = None
+
+
+class Pair(Inference, Difference):
+    """A comparison."""
+
+    arm: str
+    baseline: str
+    metric: str
+    margin: float
+    adjusted_p_value: float | None
+    adjusted_p_non_inferior: float | None
+    question: str | None
+    unmatched: list[str]
+    identical: bool
+    delong: DeLongTest | None
+    metrics: dict[str, Difference]
+    site_mean: Difference
+    worst_site: Difference
+    by_site: dict[str, Difference]
+    by_label: dict[str, Difference]
+    by_level: dict[str, Difference]
+    by_subgroup: dict[str, dict[str, Difference]]
+
+
+class Recovered(Entry):
+    """The share of the gap between local and central training that a federated arm closes."""
+
+    arm: str
+    local: str
+    central: str
+    gap: Difference
+    gain: Difference
+
+
+class Explanation(Record):
+    arm: str
+    control: str
+    baseline: str
+    total: Difference
+    optimisation: Difference
+    site_differences: Difference
+    """With `optimisation`, the split at the reshuffled control alone, under the study's own recipe."""
+    causes: dict[Cause, Difference] = {}
+    """They add up to `total`. The last three are measured at tuned rates."""
+    advice: str | None = None
+
+
+class OwnPatients(Record):
+    """A site's own model on that site's patients."""
+
+    arm: str
+    site: str
+    alone: Entry
+    minus: dict[str, Difference]
+    """By each arm that trains on the sites together."""
+
+
+class Analysis(Record):
+    baseline: str
+    metric: str
+    higher_is_better: bool
+    margin: float
+    level: Level
+    aggregate: Aggregate
+    scope: Scope | Literal["within_site"]
+    resamples: int
+    seed: int
+    strata: int
+
+
+class Size(Record):
+    cases: int
+    patients: int
+    positives: int | None
+
+
+class CohortPart(Record):
+    site: str
+    split: str
+    rows: int
+    patients: int
+    prevalence: float | None = None
+
+
+class Counts(Size):
+    """Of what was scored."""
+
+    rows: int
+    unlabelled: int = 0
+    sites: dict[str, Size]
+    subgroups: dict[str, dict[str, Size]]
+    within_site: bool = False
+
+
+class Data(Counts):
+    task: TaskName
+    labels: list[str]
+    split: Literal["test", "validation"]
+    design: Design
+    simulated_sites: str | None
+    synthetic: bool
+    cohort: list[CohortPart]
+
+
+class SharedFinding(Record):
+    kind: str
+    severity: str
+    cause: str
+
+
+class Scoring(Record):
+    time: str
+    metric: str
+    margin: float
+
+
+class Judged(Record):
+    """The arms on one set of patients."""
+
+    arms: dict[str, Arm]
+    comparisons: list[Pair]
+    data: Data
+
+
+class Facts(Judged):
+    name: str
+    complete: bool
+    recovered: list[Recovered]
+    explanations: list[Explanation]
+    own_patients: list[OwnPatients] = []
+    external: dict[str, Judged] = {}
+    settings: Analysis
+    findings: list[SharedFinding]
+    looks: list[Scoring]
+    margin_changed: bool
+
+
+class Notice(Record):
+    label: str
+    text: str
+
+
+class Document(Facts):
+    format: int
+    verdict: list[str]
+    notices: list[Notice]
+    warnings: list[str]
+    methods: str
+    provenance: dict[str, str]
+
+
+def given(record: BaseModel) -> dict[str, Any]:
+    """The fields that a record was given, from which a fuller one is built."""
+    return {key: value for key, value in record if key in record.model_fields_set}
