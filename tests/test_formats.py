@@ -1,8 +1,9 @@
 """What earlier releases stored. Each folder of tests/formats was written once, and is never written again.
 
-A folder holds generated rows, a study of finished arms, its output, checkpoints of two stopped arms, and a sweep.
+`1` is what the first release wrote, from generated rows. `1-search` has what was added to that format for `lr: auto`.
 """
 
+import json
 import shutil
 from pathlib import Path
 
@@ -12,12 +13,31 @@ import torch
 from safetensors.torch import load_file
 
 import fedgap
+from tests.federation.tapped import Tapped
 from tests.studies import digest, weights
+from tests.study.test_remote import Platform
+
+FORMATS = Path(__file__).with_name("formats")
 
 
-@pytest.fixture(params=sorted(Path(__file__).with_name("formats").iterdir()), ids=lambda folder: folder.name)
-def stored(request, tmp_path):
-    return shutil.copytree(request.param, tmp_path / "stored")
+@pytest.fixture
+def stored(tmp_path):
+    return shutil.copytree(FORMATS / "1", tmp_path / "stored")
+
+
+def keys_in(found, place=()):
+    for key, inner in found.items() if isinstance(found, dict) else enumerate(found[:1]):
+        yield (*place, key)
+        if isinstance(inner, dict | list) and key not in ("warnings", "findings", "provenance", "to_settle"):
+            yield from keys_in(inner, (*place, key))
+
+
+def test_stored_results_are_written_back_unchanged_and_new_ones_have_all_their_keys(stored):
+    before = json.loads((stored / "finished/results.json").read_text())
+    fedgap.Results.load(stored / "finished").save(stored / "copy")
+    assert json.loads((stored / "copy/results.json").read_text()) == before
+    assert before["verdict"][0].split(":")[0] in (stored / "copy/report.html").read_text()
+    assert set(keys_in(before)) <= set(keys_in(fedgap.run(stored / "study.yaml", stored / "finished").to_dict()))
 
 
 def test_a_stored_output_folder_opens_and_its_runs_are_reused(stored, capsys):
@@ -52,3 +72,65 @@ def test_a_stored_sweep_keeps_its_trials_and_takes_more(stored, capsys):
     said, after = capsys.readouterr().err, pd.read_csv(stored / "swept/trials.csv")
     assert "central/trial-3" in said and "central/trial-1" not in said
     assert (len(after), len(before.merge(after))) == (9, 6)
+
+
+def test_a_stored_image_model_predicts_what_it_did(stored):
+    images = stored / "images"
+    fedgap.evaluate([images / "run/model"], stored / "again", study=images / "study.yaml")
+    (again,) = (stored / "again/predictions").rglob("*.csv")
+    pd.testing.assert_frame_equal(pd.read_csv(again), pd.read_csv(images / "run/predictions.csv"), atol=1e-5)
+
+
+def test_a_stored_submission_is_taken_up_and_its_finished_run_is_kept(stored, monkeypatch):
+    monkeypatch.chdir(folder := stored / "submitted")
+    monkeypatch.setattr("fedgap.study.submission.open_target", platform := Platform(folder))
+    monkeypatch.setattr("fedgap.targets.following._SECONDS_BETWEEN_POLLS", (0, 0))
+    (remote,) = (folder / "remote").iterdir()
+    before = digest(remote, "fedavg/seed-0")
+
+    assert fedgap.Submission("submitter").wait().complete
+
+    assert platform.titles == ["check and prepare", "central, seed 0", "evaluate"]
+    assert digest(folder / "submitter", "fedavg/seed-0") == before
+
+
+def test_the_same_command_comes_back_to_stored_azure_jobs(stored, monkeypatch):
+    def interrupt(target, job):
+        raise KeyboardInterrupt(job.name)
+
+    monkeypatch.chdir(stored / "errand")
+    monkeypatch.setattr("fedgap.targets.azure.target.WorkspaceJobs.status", interrupt)
+    (job,) = json.loads(Path("prepare/.fedgap/azure-errand.json").read_text())["jobs"]
+    with pytest.raises(KeyboardInterrupt, match=job["name"]):
+        fedgap.prepare("study.yaml", "prepare", target="far")
+
+
+def test_a_servers_and_its_sites_stored_work_resumes(stored, monkeypatch, capsys):
+    deployed, frame = stored / "deployed", pd.read_csv(stored / "deployed/rows.csv", float_precision="round_trip")
+    federation = Tapped(stored / "federation", ("north", "south", "west"), monkeypatch)
+    federation.deal(frame, "site")
+    for name in ("server", *federation.sites):
+        federation.configure(name)
+        shutil.copytree(deployed / name, federation.folder / name / "work")
+
+    fedgap.run(federation.study(stored / "again", frame), deployed / "coordinator", target="real")
+
+    assert "resumed after round 1" in capsys.readouterr().err
+    torch.testing.assert_close(
+        weights(deployed / "coordinator", "fedavg/seed-0"), load_file(deployed / "weights.safetensors")
+    )
+
+
+def test_a_stored_search_is_not_repeated(tmp_path, capsys):
+    stored = shutil.copytree(FORMATS / "1-search", tmp_path / "stored")
+    before = fedgap.Results.load(stored / "finished").to_dict()["arms"]["fedavg"]
+    after = fedgap.run(stored / "study.yaml", stored / "finished", overrides={"seeds": [0, 1]}).to_dict()["arms"][
+        "fedavg"
+    ]
+
+    said = capsys.readouterr().err
+    assert "Reusing 1 of 2 runs" in said and "at rate" not in said
+    assert (after["search"], after["cost"]["steps_in_sequence"]) == (
+        before["search"],
+        before["cost"]["steps_in_sequence"],
+    )

@@ -1,3 +1,3 @@
 """In the source, not in the package's metadata, because a job runs fedgap from a snapshot without installing it."""
 
-__version__ = "0.1.0.dev0"
+__version__ = "0.2.0"

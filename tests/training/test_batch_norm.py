@@ -24,7 +24,7 @@ def write(folder, frame=None, **keys):
     """BatchNorm comes first and sees the features as they are, so its true statistics are theirs."""
     frame = table() if frame is None else frame
     study = write_study(
-        folder, frame.assign(a=frame["a"] + 5), model="norm_first:build", data={"standardize": False}, **keys
+        folder, frame.assign(a=frame["a"] - 5), model="norm_first:build", data={"standardize": False}, **keys
     )
     (folder / "norm_first.py").write_text(NETWORK)
     return study
@@ -70,7 +70,7 @@ def test_statistics_that_have_caught_up_are_not_named(tmp_path):
 def test_a_site_with_a_model_of_its_own_gets_its_own_rows_statistics(tmp_path, strategy):
     study = write(tmp_path, arms={"own": INLINE_ARMS["fedavg"] | {"strategy": strategy}})
     check = fedgap.run(study, tmp_path / "kept").to_dict()["arms"]["own"]["batch_norm"]
-    assert check["kept"] > check["recomputed"]
+    assert check["lags"]
     fedgap.run(study, tmp_path / "out", overrides=RECOMPUTE)
     west = training_rows(tmp_path / "out").query("site == 'west'")
     found = weights(tmp_path / "out", "own/seed-0")["@site-2/0.running_mean"]

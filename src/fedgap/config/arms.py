@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, JsonValue, PositiveInt, field_validator, model_validator
 
-from fedgap.config.base import AnyCase, Settings, Text, Texts, fold_kind
+from fedgap.config.base import AnyCase, Settings, Text, Texts, added, fold_kind
 from fedgap.config.privacy import Privacy
 from fedgap.config.strategies import STRATEGIES
 from fedgap.errors import suggestion
@@ -22,7 +22,7 @@ class _Arm(Settings):
     """Train with differential privacy."""
     target: Text | None = None
     """Where this arm trains. Default: where the study runs."""
-    control_for: Text | None = None
+    control_for: Text | None = added(None)
     """The arm whose gap this one helps to explain. A control gets no verdict. `--explain` adds such arms."""
 
 
@@ -33,7 +33,7 @@ class CentralArm(_Arm):
     """The kind of arm."""
     processes: PositiveInt | None = None
     """Data-parallel processes, one for each GPU. Default: 1, and on a target its nodes times its GPUs."""
-    fewer_steps: bool = False
+    fewer_steps: bool = added(False)
     """A control: batches are sized to give as many steps as the federated arm `control_for` takes in sequence."""
 
 

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, StringConstraints
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints
 
 
 class Settings(BaseModel):
@@ -18,6 +18,11 @@ class Settings(BaseModel):
         use_attribute_docstrings=True,
         defer_build=True,
     )
+
+
+def added(default: Any) -> Any:
+    """A key that format 1 lacks. Dumps omit it at its default, since running jobs are known by a digest of theirs."""
+    return Field(default, exclude_if=lambda value: value == default)
 
 
 def _as_list(value: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Discriminator, Field, NonNegativeInt, PositiveFloat, Tag, field_validator, model_validator
 
-from fedgap.config.base import AnyCase, ImportPath, OneOrMany, Settings, Text, Texts
+from fedgap.config.base import AnyCase, ImportPath, OneOrMany, Settings, Text, Texts, added
 
 # Centre and width in Hounsfield units: brain, subdural, soft tissue.
 HEAD_WINDOWS = ((40.0, 80.0), (80.0, 200.0), (40.0, 380.0))
@@ -85,7 +85,7 @@ class Data(Settings):
     """Column of sites, or simulated sites. Only a study with central arms alone may leave it out."""
     split: Split = Split()
     """Shares, a column, folds, or leave-one-site-out."""
-    external: Texts = ()
+    external: Texts = added(())
     """Sites that no arm trains, tunes or fixes thresholds on. All their rows are tested, apart from the headline."""
     subgroups: Texts = ()
     """Columns by which results are also broken down."""

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from fedgap.config.base import AnyCase, ImportPath, OneOrMany, Settings, Text
+from fedgap.config.base import AnyCase, ImportPath, OneOrMany, Settings, Text, added
 
 MONAI_PREFIX = "monai:"
 
@@ -76,7 +76,7 @@ class Training(Settings):
     """`auto` is mixed precision on a GPU and float32 on the CPU."""
     early_stopping: EarlyStopping | None = None
     """Stop when the validation loss no longer falls."""
-    recompute_batch_norm: bool = False
+    recompute_batch_norm: bool = added(False)
     """Recompute BatchNorm's statistics from training rows before weights are validated or saved. No row is pooled."""
 
     @property

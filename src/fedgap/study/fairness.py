@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from itertools import filterfalse
 
+from pydantic_core import to_jsonable_python
+
 from fedgap.config.arms import FederatedArm
 from fedgap.config.study import Study
 from fedgap.errors import InputError, counted, listing, suggestion
@@ -32,7 +34,7 @@ def training_sites(study: Study, sites: Sequence[str]) -> tuple[str, ...]:
 
 def unmatched(study: Study, name: str, sites: Sequence[str]) -> tuple[str, ...]:
     arm = study.arms[name]
-    shared, own = study.training.model_dump(mode="json"), study.training_of(name).model_dump(mode="json")
+    shared, own = (to_jsonable_python(dict(each)) for each in (study.training, study.training_of(name)))
     if arm.control_for and own["lr"] == "auto":
         del own["lr"]  # A tuned control is there to differ in this.
     elif arm.privacy and shared["lr"] == "auto":
