@@ -126,10 +126,10 @@ def _finished(plan: "Plan") -> JobReport:
 
     study = plan.study
     missing = {(run.spec.origin.arm, run.identity.seed) for run in plan.runs if not is_reusable(run)}
-    searched = {search.arm for search in plan.searches} - {
-        search.arm for search in due(s for s in plan.searches if s.trials)
-    }
-    searched -= {search.arm for search in plan.searches if search.wants_more}
+    # A search without trials may be another target's, and must not hold this one's open.
+    begun = [search for search in plan.searches if search.trials]
+    unfinished = [*due(begun), *(search for search in plan.searches if not search.trials)]
+    searched = {search.arm for search in begun} - {search.arm for search in unfinished}
     finished = []
     for arm in study.arms:
         seeds = [f"{arm}/seed-{seed}" for seed in study.seeds if (arm, seed) not in missing]

@@ -35,7 +35,7 @@ def test_the_slow_arm_is_named_whatever_the_schedule_and_without_validation_rows
         learner("fedavg", "federated", speed, rates, curve=curve),
     )
     assert names == ["fedavg"]
-    assert said.startswith("fedavg is under-trained: central had passed") and "training.lr: auto" in said
+    assert said.startswith("fedavg is under-trained: by epoch") and "training.lr: auto" in said
 
 
 def test_a_slow_baseline_is_named_too():

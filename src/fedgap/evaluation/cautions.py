@@ -58,8 +58,8 @@ def _of_training(facts: Facts) -> Iterator[str]:
             steps = f" It took {ours:,} steps in sequence, against {theirs:,}." if ours and theirs else ""
             curve = "validation" if flag.curve == "validation_loss" else "training"
             yield (
-                f"{name} is under-trained: {flag.behind} had passed its lowest {curve} loss by epoch "
-                f"{flag.passed_at_epoch:.3g}.{steps} Its gap may reflect the speed of learning. {fix([name])}"
+                f"{name} is under-trained: by epoch {flag.passed_at_epoch:.3g}, {flag.behind} had a lower {curve} loss "
+                f"than {name} ever reached.{steps} Its gap may reflect the speed of learning. {fix([name])}"
             )
     if improving := [name for name, flag in flagged.items() if not flag.behind]:
         yield (

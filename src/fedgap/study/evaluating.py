@@ -5,7 +5,7 @@ import re
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pandas as pd
@@ -86,7 +86,9 @@ def evaluate(
         scored = [_score(model, rows, labels, trust_code, warnings) for model in found]
     with folder.held():
         looks = folder.add_look(metric, rows.study.comparison.margin)
-        results = judge(_record(found, scored, rows, labels, warnings, looks))
+        # A new manifest of external sites alone has no other headline.
+        external = checked.data.external if checked and not all(map(checked.data.is_external, set(rows.sites))) else ()
+        results = judge(replace(_record(found, scored, rows, labels, warnings, looks), external=external))
         shutil.rmtree(folder.path / "predictions", ignore_errors=True)
         for model, record in zip(found, scored, strict=True):
             alone = sum(other.arm == model.arm for other in found) == 1
@@ -223,7 +225,6 @@ def _record(
         synthetic=study.data.synthetic,
         warnings=tuple(dict.fromkeys(warnings)),
         looks=looks,
-        external=study.data.external if rows.cohort else (),
         methods="Saved models were scored, each with the preprocessing and thresholds fixed when it was trained.",
         provenance=provenance(["torch", "monai"]),
     )

@@ -40,6 +40,10 @@ class Search(Settings):
     """In the order in which they were tried."""
 
     @property
+    def title(self) -> str:
+        return self.arm if self.fold is None else f"{self.arm}/{self.fold}"
+
+    @property
     def ranked(self) -> list[float]:
         """The rates tried, the best first. Among equals the lower leads, so a search that only diverges goes down."""
         order = sorted(self.trials, key=lambda trial: (math.inf if trial.loss is None else trial.loss, trial.lr))

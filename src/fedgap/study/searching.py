@@ -46,6 +46,8 @@ def with_rates(
         causes = _search(planner, folder, wanted, train, note)
         plan = at_rates(plan, planner.stored_searches())
         clear_stale(folder, plan, overwrite)
+        for search in (search for search in plan.searches if search.arm in wanted and search.chosen and not ended):
+            note(f"{search.title} takes the learning rate {search.chosen:g}.")
         for arm in wanted - causes.keys():
             if keep_best:
                 _keep_best_trials(plan, planner, arm)
@@ -77,7 +79,7 @@ def _search(
                 tried = search.model_copy(update={"trials": (*search.trials, Trial(lr=search.next_rate, loss=loss))})
                 write_text(tried.file(folder.path), tried.model_dump_json(indent=2) + "\n")
                 found = "diverges" if loss is None else f"has a validation loss of {loss:.4f}"
-                note(f"{'/'.join(filter(None, (search.arm, search.fold)))} at rate {search.next_rate:g} {found}.")
+                note(f"{search.title} at rate {search.next_rate:g} {found}.")
     return causes
 
 

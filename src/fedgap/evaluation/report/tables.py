@@ -148,7 +148,7 @@ def _rates(name: str, document: Document) -> Grid:
         rows.append([arm_title(document, arm), search.fold or "", chosen, *(cells.get(lr, Cell("")) for lr in rates)])
     aside = any(search.set_aside for _, search in searches)
     scored = "training patients who were set aside for the search alone" if aside else "validation rows"
-    caption = f"The learning rates that each arm tried, with their loss on {scored}. The lowest was chosen."
+    caption = f"The learning rates that each arm tried, with their loss on {scored}. The lowest loss decided."
     return without_blanks(Grid(name, caption, ["Arm", "Fold", "Chosen", *(f"{rate:g}" for rate in rates)], rows))
 
 
