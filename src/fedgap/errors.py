@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -23,10 +24,39 @@ class InputError(FedgapError):
 class RunError(FedgapError):
     """The input was accepted, but the work failed."""
 
+    site: str | None = None
+    """The site at which it did, if it was at one."""
+
     def __init__(self, message: str, diverged: bool = False) -> None:
         super().__init__(message)
         self.diverged = diverged
         """Whether training's own numbers overflowed, so that resuming would only repeat it."""
+
+
+class MissingColumn(InputError):
+    """The manifest lacks the `column` that the study names under `data.<key>`."""
+
+    def __init__(self, message: str, column: str = "", key: str = "") -> None:
+        super().__init__(message)
+        self.column, self.key = column, key
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why a run failed."""
+
+    text: str
+    """It may quote a row or a path."""
+    site: str | None = None
+    diverged: bool = False
+
+    def __str__(self) -> str:
+        return self.text
+
+    def shareable(self, run: str) -> str:
+        """For a report: without the text."""
+        where = f" at site {self.site!r}" if self.site else ""
+        return f"{run} failed{where}{': its loss was not finite' if self.diverged else ''}."
 
 
 def has_diverged(error: BaseException) -> bool:
@@ -36,19 +66,19 @@ def has_diverged(error: BaseException) -> bool:
 class RunsFailed(RunError):
     """Some runs failed, and the others finished. `failures` gives each cause, by run."""
 
-    def __init__(self, failures: Mapping[str, str], consequence: str = "") -> None:
+    def __init__(self, failures: Mapping[str, Failure | str], consequence: str = "") -> None:
         name, cause = next(iter(failures.items()))
         super().__init__(
             f"{counted(len(failures), 'run')} failed{consequence}. The same command trains only what is missing.\n"
             f"{name}: {cause}"
         )
-        self.failures = failures
+        self.failures = {name: str(cause) for name, cause in failures.items()}
 
 
 class IncompleteStudy(RunsFailed):
     """`results` holds the runs that finished, and is saved and marked incomplete."""
 
-    def __init__(self, failures: Mapping[str, str], results: "Results") -> None:
+    def __init__(self, failures: Mapping[str, Failure | str], results: "Results") -> None:
         super().__init__(failures, ", so the results are incomplete")
         self.results = results
 

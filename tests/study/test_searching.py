@@ -134,8 +134,9 @@ def test_a_users_error_is_not_taken_for_divergence_by_its_words(tmp_path):
     source = "calls = []\ndef loss(logits, targets):\n    calls.append(1)\n    assert len(calls) < 6, 'not finite'\n"
     (tmp_path / "wordy.py").write_text(source + "    return (logits - targets).square().mean()\n")
     keys = {"training": {"loss": "wordy:loss"}, "runtime": {"checkpoint_seconds": 0}}
-    with pytest.raises(IncompleteStudy, match="not finite"):
+    with pytest.raises(IncompleteStudy, match="not finite") as raised:
         fedgap.run(write_study(tmp_path, arms=CENTRAL, **keys), tmp_path / "out")
+    assert raised.value.results.to_dict()["arms"]["central"]["failures"] == ["central/seed-0 failed."]
     assert list(tmp_path.glob("out/runs/central/seed-0/checkpoints/*.safetensors"))
 
 

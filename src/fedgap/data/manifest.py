@@ -13,7 +13,7 @@ from fedgap.config.training import TaskName
 from fedgap.data.identities import identify
 from fedgap.data.spellings import category, mapped, unified
 from fedgap.data.targets import Targets, read_targets
-from fedgap.errors import InputError, suggestion
+from fedgap.errors import InputError, MissingColumn, suggestion
 from fedgap.tables.cells import Index, folded
 from fedgap.tables.reading import Table, read_table
 
@@ -64,7 +64,8 @@ def read_manifest(data: Data, task: TaskName, *, labelled: bool = True, site: st
     )
     for column, key in named.items():
         if table.find(column) is None:
-            raise InputError(f"{table.name} has no column {column!r} (data.{key}). {suggestion(column, table.columns)}")
+            text = f"{table.name} has no column {column!r} (data.{key}). {suggestion(column, table.columns)}"
+            raise MissingColumn(text, column, key)
     if not len(table):
         raise InputError(f"{table.name} has a header but no rows. Add a row for each sample.")
     rows = identify(table, data, site)

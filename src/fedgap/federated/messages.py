@@ -93,3 +93,4 @@ class Federation(Protocol):
 class SiteFailed(RunError):
     def __init__(self, site: str, cause: str, diverged: bool = False) -> None:
         super().__init__(f"site {site!r} failed: {cause}", diverged)
+        self.site = site

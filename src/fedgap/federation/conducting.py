@@ -15,7 +15,7 @@ from fedgap.config.arms import FederatedArm
 from fedgap.config.federation import ServerFile
 from fedgap.config.study import Study
 from fedgap.data.splits import ROLE_NAMES
-from fedgap.errors import FedgapError, InputError, counted
+from fedgap.errors import Failure, FedgapError, InputError, counted
 from fedgap.federated.messages import Message, Request, SiteFailed
 from fedgap.federated.server import check_update, train_rounds
 from fedgap.federation.approval import Refusal, approve_study
@@ -67,7 +67,7 @@ class _Conductor:
         self.folder.path.mkdir(parents=True, exist_ok=True)
         self.incidents = Mailbox(self.folder.path / "incidents.txt")
         self.board = Switchboard(lines, order.faults, order.study.runtime.timeout_seconds, tell, self.incidents.post)
-        self.failures: dict[str, str] = {}
+        self.failures: dict[str, Failure] = {}
         self.rehearsed: set[tuple[str, str]] = set()
 
     def conduct(self, present: Sequence[str], outbox: Path) -> Findings:
@@ -143,11 +143,10 @@ class _Conductor:
             for run in schedule.runs
         ]
         self.tell(Notice(kind="plan", runs=tuple(planned)))
-        self.failures |= {name: ending.text for name, ending in self._train_runs(missing, self._listen).items()}
+        self.failures |= self._train_runs(missing, self._listen)
         return schedule
 
-    def _train_runs(self, runs: Sequence[PlannedRun], listen: Listener) -> dict[str, Event]:
-        """The ending of each run that failed."""
+    def _train_runs(self, runs: Sequence[PlannedRun], listen: Listener) -> dict[str, Failure]:
         self._rehearse(runs)
         endings: list[Event] = []
         with claimed(self.folder, runs):
@@ -158,7 +157,7 @@ class _Conductor:
                 train = functools.partial(self._train_run, initial=together[0].run.initial(), listen=listen)
                 with ThreadPoolExecutor(len(together)) as pool:
                     endings += pool.map(train, together)
-        return {ending.run: ending for ending in endings if ending.kind == "failed"}
+        return {ending.run: ending.failure for ending in endings if ending.kind == "failed"}
 
     def _rehearse(self, runs: Sequence[PlannedRun]) -> None:
         """Each site takes one step of each arm, and weights of the real size go there and back."""

@@ -1,6 +1,5 @@
 """One site's rows, as a study sees them."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,7 +17,7 @@ from fedgap.data.selection import rows_by_site
 from fedgap.data.site_scaling import site_preprocessing
 from fedgap.data.splits import ROLE_NAMES, TRAIN, VALIDATION
 from fedgap.data.summary import Summary
-from fedgap.errors import InputError, listing
+from fedgap.errors import InputError, MissingColumn, listing
 from fedgap.federated.messages import Request
 from fedgap.federation.approval import Refusal, approve_study
 from fedgap.federation.discretion import discreet_counts, discreet_summary, patients_in, to_sums
@@ -74,13 +73,11 @@ def open_holdings(call: Open, settings: SiteFile, site: str) -> Holdings:
     study = _own_study(call.study, settings)
     try:
         cohort = load_cohort(study, site, call.sites)
-    except InputError as error:
-        # The rest of such a message lists the manifest's other columns.
-        if (lack := re.search(r" has no column (.{1,200}?) \((data\.\w+)\)\.", str(error))) and lack[
-            2
-        ] != "data.patient":
-            raise Refusal(f"its manifest has no column {lack[1]} ({lack[2]}).") from error
-        raise
+    except MissingColumn as error:
+        # The column of patient ids is the site's own to name, and the error's text lists the manifest's others.
+        if error.key == "patient":
+            raise
+        raise Refusal(f"its manifest has no column {error.column!r} (data.{error.key}).") from error
     findings = audit(study, cohort)
     for finding in findings:
         log.warning("%s %s", finding.cause, listing(finding.files))

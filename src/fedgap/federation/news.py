@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import Field, JsonValue
 
 from fedgap.config.base import Settings
+from fedgap.errors import Failure
 from fedgap.evaluation.site_scores import SiteScores
 from fedgap.federation.wire import SiteFacts
 from fedgap.study.identity import Identity
@@ -38,7 +39,7 @@ class Findings(Settings):
     scores: dict[str, SiteScores] = Field(default_factory=dict)
     tables: dict[str, dict[str, dict[str, list[JsonValue]]]] = Field(default_factory=dict)
     """By site and model, if all sites share rows."""
-    failures: dict[str, str]
+    failures: dict[str, Failure]
     warnings: tuple[str, ...]
     pretrained: str | None
     searches: tuple[Search, ...] = ()

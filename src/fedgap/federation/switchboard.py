@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 
 from fedgap.config.federation import Faults
 from fedgap.data.assignment import Fold
-from fedgap.errors import InputError, RunError, counted, listing
+from fedgap.errors import InputError, counted, listing
 from fedgap.federated.messages import Message, Reply, Request, SiteFailed, from_bytes
 from fedgap.federation.frames import frame, unframe
 from fedgap.federation.news import Notice
@@ -180,7 +180,7 @@ class RunLink:
         starts = request.header.action == "begin"
         answers = self._board.call(Round(fold=self._fold), sites, request.to_bytes(), paced=True, starts=starts)
         if len(self._sites) == 1 and not answers:
-            raise RunError(f"site {self._sites[0]!r} failed: it was lost, and this run has no other.")
+            raise SiteFailed(self._sites[0], "it was lost, and this run has no other.")
         self._board.require(self._sites)
         for site in list(answers):
             yield site, reply_in(site, answers.pop(site)[1])

@@ -23,7 +23,7 @@ from fedgap.study.output import OutputFolder
 from fedgap.study.plan import PlannedRun
 from fedgap.study.provenance import provenance
 from fedgap.study.reuse import outcome_of
-from fedgap.study.scoring import design_of, planned_arm, shareable, with_training
+from fedgap.study.scoring import design_of, planned_arm, with_training
 from fedgap.tables.writing import write_csv
 
 _TEXT_COLUMNS = ("id", "patient", "site", "exam")
@@ -151,7 +151,7 @@ def _trained_arm(harvest: Harvest, name: str) -> ArmRecord:
         models=tuple(models),
         engine=arm.engine and "nvflare",
         unmatched=tuple(dict.fromkeys(differences)),
-        failures=tuple(shareable(run.spec.name, failures[run.spec.name]) for run in runs if run.spec.name in failures),
+        failures=tuple(failures[run.spec.name].shareable(run.spec.name) for run in runs if run.spec.name in failures),
     )
 
 

@@ -95,8 +95,9 @@ class _Crew:
         rank, cause, may_pass = self._culprit(statuses)
         text = f"rank {rank} of {len(statuses)} {cause}\nIts output is in {self._logs[rank]}."
         if not (may_pass and self._restarts):
-            diverged = any(event.diverged for event in self._last_words)
-            return self._end(Event(run=self.run.spec.name, kind="failed", text=text, diverged=diverged))
+            own = (event for event in self._last_words if event.values["rank"] == rank)
+            ending = next(own, Event(run=self.run.spec.name, kind="failed"))
+            return self._end(ending.model_copy(update={"text": text, "values": {}}))
         self._restarts -= 1
         self.kill()
         self._listen(Event(run=self.run.spec.name, kind="warning", text=f"{text} Restarting from the last checkpoint."))

@@ -10,7 +10,7 @@ from pathlib import Path
 from fedgap.config.loading import study_text
 from fedgap.config.study import Study
 from fedgap.data.splits import ROLE_NAMES
-from fedgap.errors import IncompleteStudy, InputError, counted
+from fedgap.errors import Failure, IncompleteStudy, InputError, counted
 from fedgap.evaluation.judge import judge
 from fedgap.evaluation.metrics import check_metric
 from fedgap.evaluation.results import Results
@@ -45,7 +45,7 @@ def run_study(
     prepared, plan = checked_plan(study, folder, rows)
     with folder.held():
         missing: list[PlannedRun] = []
-        failures: dict[str, str] = {}
+        failures: dict[str, Failure] = {}
         if train:
             plan, failures = with_rates(plan, folder, partial(train_trials, study, folder), overwrite=overwrite)
             missing = [run for run in plan.runs if run.spec.name not in failures and not is_reusable(run)]
@@ -82,24 +82,26 @@ def describe_folder(plan: Plan, folder: OutputFolder) -> None:
     write_csv(folder.private / "split.csv", plan.cohort.split_table())
 
 
-def train_missing(runs: Sequence[PlannedRun], study: Study, folder: OutputFolder, recorder: Recorder) -> dict[str, str]:
+def train_missing(
+    runs: Sequence[PlannedRun], study: Study, folder: OutputFolder, recorder: Recorder
+) -> dict[str, Failure]:
     """The cause of each failure, by run."""
-    failures: dict[str, str] = {}
+    failures: dict[str, Failure] = {}
     if runs:
         with claimed(folder, runs) as work, following(runs, recorder, failures) as listen:
             train_runs([run.run for run in runs], study.runtime, work, folder.private / "logs", listen)
     return failures
 
 
-def train_trials(study: Study, folder: OutputFolder, runs: Sequence[PlannedRun]) -> dict[str, Event]:
+def train_trials(study: Study, folder: OutputFolder, runs: Sequence[PlannedRun]) -> dict[str, Failure]:
     """A `TrainTrials` for this machine. Trials are not tracked or registered."""
     check_devices([run.run for run in runs], study.runtime)
-    failed: dict[str, Event] = {}
+    failed: dict[str, Failure] = {}
     with claimed(folder, runs) as work, show_progress([run.spec for run in runs], trials=True) as show:
 
         def listen(event: Event) -> None:
             if event.kind == "failed":
-                failed[event.run] = event
+                failed[event.run] = event.failure
             show(event)
 
         if runs:
@@ -108,14 +110,14 @@ def train_trials(study: Study, folder: OutputFolder, runs: Sequence[PlannedRun])
 
 
 @contextmanager
-def following(runs: Sequence[PlannedRun], recorder: Recorder, failures: dict[str, str]) -> Iterator[Listener]:
+def following(runs: Sequence[PlannedRun], recorder: Recorder, failures: dict[str, Failure]) -> Iterator[Listener]:
     """A listener that shows and tracks these runs, and adds to `failures`."""
     specs = {run.spec.name: run.spec for run in runs}
     with show_progress(list(specs.values())) as show:
 
         def listen(event: Event) -> None:
             if event.kind == "failed":
-                failures[event.run] = event.text
+                failures[event.run] = event.failure
                 if event.diverged:
                     # Resuming would diverge again, and the checkpoints would stand in the way of a lower rate.
                     shutil.rmtree(specs[event.run].checkpoints, ignore_errors=True)
@@ -129,7 +131,7 @@ def _judge(
     plan: Plan,
     folder: OutputFolder,
     rows: Rows,
-    failures: dict[str, str],
+    failures: dict[str, Failure],
     recorder: Recorder,
     findings: Sequence[Finding],
 ) -> Results:

@@ -1,6 +1,5 @@
 """Predicts the test rows from a study's saved models, and gathers what judging needs."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Literal
@@ -15,7 +14,7 @@ from fedgap.data.cohort import Cohort, Index
 from fedgap.data.manifest import Manifest
 from fedgap.data.selection import stores
 from fedgap.data.splits import ROLE_NAMES
-from fedgap.errors import FedgapError
+from fedgap.errors import Failure, FedgapError
 from fedgap.evaluation.document import Design, RateSearch
 from fedgap.evaluation.records import ArmRecord, Cost, ModelRecord, StudyRecord
 from fedgap.findings import Finding
@@ -51,7 +50,7 @@ def score_study(
     plan: Plan,
     folder: OutputFolder,
     rows: Rows,
-    failures: dict[str, str],
+    failures: dict[str, Failure],
     references: Mapping[str, str],
     findings: Sequence[Finding],
 ) -> StudyRecord:
@@ -62,13 +61,13 @@ def score_study(
         for run in plan.runs:
             name, outcome = run.spec.name, outcome_of(run)
             if outcome is None:
-                failures.setdefault(name, "it has not finished training.")
+                failures.setdefault(name, Failure("it has not finished training."))
             elif name not in failures:
                 try:
                     scored[name] = _score(run, outcome, cohort, folder, rows, references.get(name)), outcome
                 except FedgapError as error:
                     log.warning("%s could not be scored: %s", name, error)
-                    failures[name] = str(error)
+                    failures[name] = Failure(str(error))
             progress.advance()
     devices = sorted({outcome.device for _, outcome in scored.values()})
     libraries = ["torch", "monai"] + ["nvflare"] * any(o.engine == "nvflare" for _, o in scored.values())
@@ -167,7 +166,7 @@ def planned_arm(study: Study, name: str, sites: Sequence[str], searches: Sequenc
 
 
 def _arm_record(
-    plan: Plan, name: str, scored: Mapping[str, tuple[ModelRecord, Outcome]], failures: Mapping[str, str]
+    plan: Plan, name: str, scored: Mapping[str, tuple[ModelRecord, Outcome]], failures: Mapping[str, Failure]
 ) -> ArmRecord:
     arm = planned_arm(plan.study, name, plan.cohort.site_names, plan.searches)
     runs = [run.spec for run in plan.runs if run.spec.origin.arm == name]
@@ -179,12 +178,5 @@ def _arm_record(
         arm,
         models=tuple(record for record, _ in whole),
         engine=arm.engine and (engines or arm.engine),
-        failures=tuple(shareable(run.name, failures[run.name]) for run in runs if run.name in failures),
+        failures=tuple(failures[run.name].shareable(run.name) for run in runs if run.name in failures),
     )
-
-
-def shareable(name: str, cause: str) -> str:
-    """An error's own text may quote a row or a path, so a report gets only its kind."""
-    site = re.match(r"site ('.*?'|\".*?\") failed", cause)
-    why = ": its loss was not finite" if "not finite" in cause else ""
-    return f"{name} failed{f' at site {site[1]}' if site else ''}{why}."

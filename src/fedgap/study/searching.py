@@ -6,16 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
+from fedgap.errors import Failure
 from fedgap.files import atomic_folder, write_text
 from fedgap.progress import SHAREABLE, log
 from fedgap.study.ladder import Search, Trial, due
 from fedgap.study.output import OutputFolder
 from fedgap.study.plan import TRIALS_FOLDER, PlannedRun, Planner, Schedule
 from fedgap.study.reuse import clear_stale, is_reusable, outcome_of
-from fedgap.training.events import Event
 
-TrainTrials = Callable[[Sequence[PlannedRun]], Mapping[str, Event]]
-"""Trains these runs, and gives the `failed` event of each that failed, by run."""
+TrainTrials = Callable[[Sequence[PlannedRun]], Mapping[str, Failure]]
+"""Trains these runs, and gives the failures by run."""
 
 _Schedule = TypeVar("_Schedule", bound=Schedule)
 _LOCK = "the search for learning rates"
@@ -30,7 +30,7 @@ def with_rates(
     arms: Collection[str] = (),
     keep_best: bool = True,
     note: Callable[[str], None] = lambda text: log.info("%s", text, extra=SHAREABLE),
-) -> tuple[_Schedule, dict[str, str]]:
+) -> tuple[_Schedule, dict[str, Failure]]:
     """The plan once `arms` (default: all) have their rates, and why any of their runs has none, by run.
 
     Runs of another study are refused first, before any time is spent. Without `keep_best`, no trial stands for a run.
@@ -62,19 +62,19 @@ def at_rates(plan: _Schedule, searches: Sequence[Search]) -> _Schedule:
 
 def _search(
     planner: Planner, folder: OutputFolder, arms: Collection[str], train: TrainTrials, note: Callable[[str], None]
-) -> dict[str, str]:
+) -> dict[str, Failure]:
     """Why an arm's search failed, by arm."""
-    causes: dict[str, str] = {}
+    causes: dict[str, Failure] = {}
     while searches := due(each for each in planner.stored_searches() if each.arm in arms and each.arm not in causes):
         trials = [planner.trial(search, search.next_rate) for search in searches]
         failed = train([run for runs in trials for run in runs if not is_reusable(run)])
         for search, runs in zip(searches, trials, strict=True):
             endings = [failed[run.spec.name] for run in runs if run.spec.name in failed]
             loss = None if endings else _loss(search, runs, planner)
-            if faults := [ending.text for ending in endings if not ending.diverged]:
+            if faults := [ending for ending in endings if not ending.diverged]:
                 causes[search.arm] = faults[0]
             elif not endings and loss is None:
-                causes[search.arm] = "no site has patients to spare for it. Give `training.lr` a number."
+                causes[search.arm] = Failure("no site has patients to spare for it. Give `training.lr` a number.")
             else:
                 tried = search.model_copy(update={"trials": (*search.trials, Trial(lr=search.next_rate, loss=loss))})
                 write_text(tried.file(folder.path), tried.model_dump_json(indent=2) + "\n")
@@ -111,10 +111,14 @@ def _keep_best_trials(plan: Schedule, planner: Planner, arm: str) -> None:
                         shutil.copyfile(file, own)
 
 
-def _without_rate(plan: Schedule, arms: Collection[str], causes: Mapping[str, str]) -> dict[str, str]:
-    diverged = "every rate diverged. Set `training.clip_norm`, or look for extreme values in the data."
+def _without_rate(plan: Schedule, arms: Collection[str], causes: Mapping[str, Failure]) -> dict[str, Failure]:
+    def of(arm: str) -> Failure:
+        diverged = "every rate diverged. Set `training.clip_norm`, or look for extreme values in the data."
+        cause = causes.get(arm, Failure(diverged, diverged=True))
+        return replace(cause, text=f"the search for a learning rate failed: {cause}")
+
     return {
-        run.spec.name: f"the search for a learning rate failed: {causes.get(arm, diverged)}"
+        run.spec.name: of(arm)
         for run in plan.runs
         if (arm := plan.study.rate_from(run.spec.origin.arm)) in arms and (arm in causes or not run.has_rate)
     }

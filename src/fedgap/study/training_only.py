@@ -14,7 +14,7 @@ from fedgap.central.distributed import Seat, join_team
 from fedgap.central.watchdog import Watchdog
 from fedgap.config.base import Settings
 from fedgap.config.study import Study
-from fedgap.errors import InputError, RunError, RunsFailed, counted, suggestion
+from fedgap.errors import Failure, InputError, RunError, RunsFailed, counted, suggestion
 from fedgap.progress import log
 from fedgap.study.dispatch import check_devices
 from fedgap.study.ladder import Search
@@ -146,13 +146,13 @@ def _rates_together(
     planner = plan.planner
     assert planner
 
-    def join(runs: Sequence[PlannedRun]) -> dict[str, Event]:
+    def join(runs: Sequence[PlannedRun]) -> dict[str, Failure]:
         diverged = {}
         for run in runs:
             try:
                 train(run, _unheard)
             except Diverged as error:  # All processes meet it at the same step, so the team is whole.
-                diverged[run.spec.name] = failure(run.spec.name, error)
+                diverged[run.spec.name] = failure(run.spec.name, error).failure
             team.total(np.zeros(1))
         return diverged
 
@@ -161,7 +161,7 @@ def _rates_together(
             _Turn(searches=planner.stored_searches(), trials=[run.spec.name for run in runs]).model_dump_json().encode()
         )
 
-    def lead(runs: Sequence[PlannedRun]) -> dict[str, Event]:
+    def lead(runs: Sequence[PlannedRun]) -> dict[str, Failure]:
         assert folder
         if runs:
             tell(runs)

@@ -15,7 +15,7 @@ from fedgap.config.study import Study
 from fedgap.config.sweep import Parameters
 from fedgap.data.cohort import Cohort, load_cohort
 from fedgap.data.splits import VALIDATION
-from fedgap.errors import InputError, RunError
+from fedgap.errors import Failure, InputError, RunError
 from fedgap.evaluation.judge import judge
 from fedgap.files import remove_partials
 from fedgap.processes import Mailbox
@@ -80,7 +80,7 @@ def train_trial(study: Study, cohort: Cohort, arm: str, parameters: Parameters, 
             plan, folder, partial(train_trials, trial, folder), overwrite=False, keep_best=False
         )
         if failures:
-            raise RunError(next(iter(failures.values())))
+            raise RunError(next(iter(failures.values())).text)
         curve = _Curve(plan, objective_of(study).curve, out, report)
         for run in plan.runs:
             if stop_requested():
@@ -104,10 +104,10 @@ def _same_rows(trial: Study, base: Cohort) -> Cohort:
 
 
 def _headline(plan: Plan, folder: OutputFolder, arm: str) -> float:
-    failures: dict[str, str] = {}
+    failures: dict[str, Failure] = {}
     record = score_study(plan, folder, "validation", failures, {}, ())
     if failures:
-        raise RunError(next(iter(failures.values())))
+        raise RunError(next(iter(failures.values())).text)
     headline = judge(record).to_dict()["arms"][arm]["headline"]
     if headline["value"] is None:
         raise RunError(f"the metric is undefined on the validation rows: {headline['reason']}.")

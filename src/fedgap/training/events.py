@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import Field
 
 from fedgap.config.base import Settings
+from fedgap.errors import Failure
 
 
 class Event(Settings):
@@ -14,8 +15,13 @@ class Event(Settings):
     text: str = ""
     values: dict[str, float] = Field(default_factory=dict)
     """`progress`, and a `note` of resuming: the share `done`. `point`: one point of the curves, numbered by `step`."""
+    site: str | None = None
     diverged: bool = False
-    """With `failed`: as in `RunError`."""
+    """With `failed`, like `site`: as in `RunError`."""
+
+    @property
+    def failure(self) -> Failure:
+        return Failure(self.text, self.site, self.diverged)
 
 
 Listener = Callable[[Event], None]

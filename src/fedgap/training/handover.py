@@ -8,7 +8,7 @@ from pathlib import Path
 from safetensors.torch import load_file, save_file
 
 from fedgap.data.samples import SiteRows
-from fedgap.errors import FedgapError, has_diverged
+from fedgap.errors import FedgapError, RunError, has_diverged
 from fedgap.models.weights import Weights
 from fedgap.training.events import Event
 from fedgap.training.recipe import RunSpec
@@ -53,7 +53,8 @@ class Handover:
 
 
 def failure(run: str, error: BaseException, **values: float) -> Event:
-    return Event(run=run, kind="failed", text=describe_error(error), values=values, diverged=has_diverged(error))
+    site, text = error.site if isinstance(error, RunError) else None, describe_error(error)
+    return Event(run=run, kind="failed", text=text, values=values, site=site, diverged=has_diverged(error))
 
 
 def describe_error(error: BaseException) -> str:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from fedgap.errors import RunError
 from fedgap.federated.flare import topics
 from fedgap.federated.messages import SiteFailed
 from fedgap.files import write_json
@@ -82,10 +83,12 @@ class _Simulator:
                 raise Stopped
             if time.monotonic() - checked_at > 0.5:
                 checked_at = time.monotonic()
-                if cause := self._casualty():
+                if error := self._casualty():
                     if stop_requested():
                         raise Stopped
-                    return Event(run=name, kind="failed", text=f"{cause} NVFlare's output is in {self._log}.")
+                    return Event(
+                        run=name, kind="failed", text=f"{error} NVFlare's output is in {self._log}.", site=error.site
+                    )
             time.sleep(0.05)
 
     def close(self) -> None:
@@ -93,7 +96,7 @@ class _Simulator:
         self._child.kill()
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _casualty(self) -> str | None:
+    def _casualty(self) -> RunError | None:
         """The simulator itself would wait for a dead site for ever."""
         if len(self._processes) < len(self._sites):
             for process in self._child.descendants():
@@ -103,9 +106,9 @@ class _Simulator:
                     self._processes.setdefault(self._sites[number], process)
         dead = [site for site, process in sorted(self._processes.items()) if not is_alive(process)]
         if self._child.status() is not None:
-            return "NVFlare's server ended before the run did."
+            return RunError("NVFlare's server ended before the run did.")
         if dead:
-            return str(SiteFailed(dead[0], "its process died. It was killed, crashed, or ran out of memory."))
+            return SiteFailed(dead[0], "its process died. It was killed, crashed, or ran out of memory.")
         return None
 
 
