@@ -23,8 +23,9 @@ def to_settle(arm: Estimate, baseline: Estimate, margin: float, patients: int) -
     counts = [None, *(count for count in _SEEDS if count > seeds and now.seeds)]
     growths = {count: _growth(arm, baseline, now, edge, count) for count in counts}
     count = next(count for count in counts if growths[count] <= _WORTH_MORE_SEEDS * min(growths.values()))
+    growth = growths[count]
     return ToSettle(
-        patients=_rounded_up(growths[count] * patients) if math.isfinite(growths[count]) else None,
+        patients=None if math.isinf(growth) else patients if growth == 1 else _rounded_up(growth * patients),
         seeds=count,
         towards="non-inferior" if (now.value > edge) == arm.metric.higher_is_better else "inferior",
     )
@@ -35,6 +36,8 @@ def _growth(arm: Estimate, baseline: Estimate, now: Spread, edge: float, seeds: 
     low, high = 1.0, _MOST_GROWTH
     if _power(arm, baseline, now, edge, high, seeds) < POWER:
         return math.inf
+    if seeds and _power(arm, baseline, now, edge, low, seeds) >= POWER:
+        return low
     while high / low > 1.03:
         middle = math.sqrt(low * high)
         low, high = (middle, high) if _power(arm, baseline, now, edge, middle, seeds) < POWER else (low, middle)

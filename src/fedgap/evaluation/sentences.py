@@ -153,7 +153,8 @@ def _limits(pair: Pair, facts: Facts) -> Iterator[str]:
     if data.design != "holdout":
         holds.append("for these folds' models only")
     if ours.lr and theirs.lr and "auto" not in (ours.lr, theirs.lr):
-        holds.append("at one shared, untuned recipe" if ours.lr == theirs.lr else "at the rates that the study gave")
+        shared = ours.lr == theirs.lr and not pair.unmatched
+        holds.append("at one shared, untuned recipe" if shared else "at the recipes that the study gave")
     yield f"This holds {joined(holds)}."
     if ours.lr and theirs.lr and (ours.lr == "auto") != (theirs.lr == "auto"):
         tuned, other = (pair.arm, pair.baseline) if ours.lr == "auto" else (pair.baseline, pair.arm)
@@ -169,8 +170,6 @@ def _limits(pair: Pair, facts: Facts) -> Iterator[str]:
 def _to_settle(need: ToSettle, judged: Judged) -> str:
     if not need.patients:
         return "The difference lies too close to the margin for a study of realistic size to settle it."
-    seeds = f" and {need.seeds} seeds" if need.seeds else ""
-    return (
-        f"If the true difference is the one seen, about {counted(need.patients, 'test patient')} "
-        f"(there are {judged.data.patients:,}){seeds} would give an 80% chance of a verdict."
-    )
+    more = [f"about {counted(need.patients, 'test patient')} (there are {judged.data.patients:,})"]
+    more = (more if need.patients > judged.data.patients else []) + ([f"{need.seeds} seeds"] if need.seeds else [])
+    return f"If the true difference is the one seen, {joined(more)} would give an 80% chance of a verdict."

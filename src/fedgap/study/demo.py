@@ -21,7 +21,7 @@ data:
   cache: data/cache
   synthetic: true
 model: small_cnn
-training: {epochs: 12, batch_size: 32, optimizer: adamw, lr: auto, schedule: cosine, augment: [flip]}
+training: {epochs: 10, batch_size: 32, optimizer: adamw, lr: auto, schedule: cosine, augment: [flip]}
 seeds: [0, 1, 2]
 arms:
   central: {kind: central}
@@ -37,7 +37,7 @@ def write_demo(folder: Path) -> Path:
     if not (folder / "data" / "labels.csv").exists():
         log.info("Writing synthetic head CT to %s. No real patient is in it.", folder / "data")
         # The audit would rightly find that a column of subtypes gives the label away.
-        write_head_ct(folder / "data", patients=600, subtypes=False)
+        write_head_ct(folder / "data", patients=500, subtypes=False)
     if not study.exists():
         write_text(study, _STUDY)
     return study
