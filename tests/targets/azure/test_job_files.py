@@ -22,9 +22,10 @@ def loaded(study, target="vms"):
     return jobs
 
 
-def test_the_example_takes_a_cpu_job_one_job_for_each_central_run_one_federation_and_an_evaluation():
-    prepare, *central, federated, evaluate = jobs = loaded(EXAMPLE)
+def test_the_example_takes_a_cpu_job_a_search_one_job_for_each_central_run_one_federation_and_an_evaluation():
+    prepare, search, *central, federated, evaluate = jobs = loaded(EXAMPLE)
 
+    assert (search.compute, search.distribution, "--search=4" in search.command) == ("gpu-cluster", None, True)
     assert [job.display_name for job in central] == [f"ich: central, seed {seed}" for seed in range(3)]
     assert [job.distribution.process_count_per_instance for job in central] == [4, 4, 4]
     assert (prepare.compute, federated.compute, federated.distribution) == (None, "gpu-cluster", None)
