@@ -20,8 +20,8 @@ def test_a_restricted_namespace_accepts_the_examples_manifests_without_a_warning
 
     said = kube("apply", "--filename=out/jobs", "--dry-run=server", "--validate=strict", "--warnings-as-errors")
 
-    # Prepare, three central runs, the federated ones, evaluate.
-    assert (said.count("job.batch/"), said.count("service/")) == (6, 3)
+    # Prepare, the search, three central runs, the federated ones, evaluate.
+    assert (said.count("job.batch/"), said.count("service/")) == (7, 3)
 
 
 def test_an_applied_manifest_holds_all_that_its_job_needs_and_users_text_stays_text(kube, site):
