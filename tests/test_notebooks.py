@@ -1,12 +1,14 @@
 import pytest
 
 import fedgap
+from fedgap.data.synthetic import write_head_ct
 from tests.notebooks import execute
 
 pytestmark = pytest.mark.slow
 
 
 def test_the_first_study(tmp_path):
+    write_head_ct(tmp_path / "first-study/data", patients=90, slices=2, subtypes=False)  # Smaller than the demo's own.
     shown = execute("1-first-study.ipynb", tmp_path, overrides={"training.epochs": 1, "seeds": [0]})
     results = fedgap.Results.load(tmp_path / "first-study")
     assert results.to_dict()["arms"]["fedavg"]["engine"] == "nvflare"

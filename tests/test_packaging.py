@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from fedgap.data.synthetic import write_head_ct
+
 ROOT = Path(__file__).parents[1]
 OFFLINE = ["--quiet", "--no-deps", "--no-build-isolation", "--no-index", "--disable-pip-version-check"]
 
@@ -46,6 +48,8 @@ def test_an_installed_copy_runs_the_demo_outside_the_checkout(tmp_path, package,
     call(home / "bin/python", "-m", "pip", "install", *OFFLINE, "--ignore-installed", package(source))
     shutil.rmtree(source)
     work.mkdir()
+    if engine == "nvflare":  # The demo's own data takes a minute, and the other case has it.
+        write_head_ct(work / "fedgap-demo/data", patients=90, slices=2, subtypes=False)
 
     options = {"cwd": work, "env": {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}}
     imported = call(home / "bin/python", "-c", "import fedgap; print(fedgap.__file__)", **options)

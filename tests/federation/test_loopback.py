@@ -83,7 +83,7 @@ def test_three_hospitals_finish_the_heart_study_with_the_simulators_weights(fede
     keys = yaml.safe_load((EXAMPLES / "heart.yaml").read_text()) | {"seeds": [0], "runtime": {"tracking": False}}
     central = {"central": ["simulated/runs/central/seed-0/model"]}
     keys |= {"targets": {"real": federation.target(stand_ins=central)}}
-    keys["data"]["manifest"] = "pooled.csv"
+    keys["data"]["manifest"], keys["training"]["epochs"] = "pooled.csv", 5  # Each arm also trains its trials.
     study = write_yaml(tmp_path / "heart.yaml", keys)
     simulated = fedgap.run(study, tmp_path / "simulated").to_dict()["arms"]
     (tmp_path / "pooled.csv").unlink()
