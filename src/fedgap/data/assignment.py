@@ -33,8 +33,9 @@ def assign(rows: pd.DataFrame, strata: NDArray[np.int64], data: Data, all_sites:
         names = all_sites or sorted(set(sites))
         external = external_sites(data, names)
         roles = _roles(rows, sites, strata, data.split, [site for site in names if site not in external])
-        for of_fold in roles.values() if external else ():
-            of_fold[pd.Series(sites).isin(external).to_numpy()] = TEST
+        outside = rows["site"].isin(external).to_numpy()
+        for of_fold in roles.values():
+            of_fold[outside] = TEST
         return Assignment(sites, roles)
     patient_of, patients = pd.factorize(rows["patient"])
     count = data.simulated_sites.count

@@ -59,17 +59,18 @@ class Scored:
             values, draws = (np.split(part, len(defined)) for part in bootstrap.run(statistics, resamples))
             for at, metric in enumerate(defined):
                 first = self.by_seed[0][0]
+                patients, cases = support(metric, first, label)
                 found[metric] = Estimate(
                     METRICS[metric],
                     values[at],
                     draws[at],
-                    *support(metric, first, label),
+                    patients,
+                    cases,
                     bootstrap.inflation,
                     self.seeds,
                     counted=_counted(metric, first, label),
-                    rarer=support("auroc" if METRICS[metric].kind == "loss" else metric, first, label)[0],
-                    step=self._cost_of_a_miss(metric, label, float(values[at].mean()))
-                    / support(metric, first, label)[0],
+                    rarer=support("auroc", first, label)[0] if METRICS[metric].kind == "loss" else patients,
+                    step=self._cost_of_a_miss(metric, label, float(values[at].mean())) / patients,
                     bias=self._calibration_bias(label, bootstrap) if metric == "calibration_error" else 0.0,
                 )
         return {metric: found[metric] for metric in metrics}

@@ -59,11 +59,11 @@ def ruling(arm: Measurement, baseline: Measurement, plan: Plan, test_set: TestSe
     found, title = Ruling(within(0)), ours.metric.title
     whose = " in the rarer class" if ours.metric.kind in ("ranking", "loss") else ""
     small, left_out = _small_sites(arm, plan), basis(arm, plan, test_set).left_out
-    if small and within(_reach(small, plan, test_set)) != found.verdict:
+    if small and (whatever_they_are := within(_reach(small, plan, test_set))) != found.verdict:
         site, patients = min(small.items(), key=lambda item: item[1])
         few = counted(patients, "patient") if patients else "hardly any patient"
         why = f"the {title} at {site} rests on {few}{whose}, which is enough to sway it"
-        found = Ruling(within(_reach(small, plan, test_set)), why)
+        found = Ruling(whatever_they_are, why)
     if found.verdict in ("inferior", "inconclusive"):
         return found
 

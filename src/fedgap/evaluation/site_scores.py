@@ -131,8 +131,8 @@ def figures_of(outcomes: Mapping[str, Outcome], patients: int, min_cell: int) ->
     if not estimates:
         return Figures(undefined=undefined)
     first = next(iter(estimates.values()))
-    draws = np.concatenate([filled(estimate) for estimate in estimates.values()])
-    means = {arm: filled(estimate).mean(axis=0) for arm, estimate in estimates.items()}
+    by_arm = {arm: filled(estimate) for arm, estimate in estimates.items()}
+    draws, means = np.concatenate(list(by_arm.values())), {arm: own.mean(axis=0) for arm, own in by_arm.items()}
     return Figures(
         values={arm: estimate.values.tolist() for arm, estimate in estimates.items()},
         covariance=(np.atleast_2d(np.cov(draws)) * first.inflation).tolist(),
